@@ -1,0 +1,26 @@
+cmake_minimum_required(VERSION 3.28)
+project(basalt VERSION 0.1.0 LANGUAGES CXX)
+
+option(BASALT_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(BASALT_CUDA "Build the CUDA back end" OFF)
+
+include(cmake/targets.cmake)
+
+if(BASALT_TESTS)
+  enable_testing()
+  find_package(GTest REQUIRED)
+endif()
+
+# Each folder uses only those before it.
+foreach(folder src/base src/formats src/gguf src/ops src/backends src/model src/text src/engine src/hub apps)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()
+if(BASALT_TESTS)
+  file(GLOB test_lists CONFIGURE_DEPENDS tests/*/CMakeLists.txt)
+  foreach(list ${test_lists})
+    cmake_path(GET list PARENT_PATH folder)
+    add_subdirectory(${folder})
+  endforeach()
+endif()

@@ -1,0 +1,1 @@
+basalt_library(base SOURCES fail.cpp)
