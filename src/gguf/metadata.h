@@ -16,6 +16,9 @@ enum class ValueType : uint8_t { kU8, kI8, kU16, kI16, kU32, kI32, kF32, kBool, 
 // The size of one number or flag; 0 for a string or an array.
 size_t value_bytes(ValueType type);
 
+// Text from a file, made fit for a one-line message: in quotes, shortened if long, with control characters escaped.
+std::string quote(std::string_view text);
+
 // A scalar or an array, kept in the file's encoding, so that a vocabulary is one allocation.
 struct Value {
   ValueType type = ValueType::kU8;  // Of the elements.

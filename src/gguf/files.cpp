@@ -1,0 +1,105 @@
+#include "gguf/files.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdint>
+#include <system_error>
+#include <utility>
+
+#include "base/fail.h"
+
+namespace basalt::gguf {
+namespace {
+
+class Descriptor {
+ public:
+  explicit Descriptor(int number) : number_(number) {}
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor() {
+    if (number_ >= 0) close(number_);
+  }
+
+  int get() const { return number_; }
+  void release() { number_ = -1; }
+
+ private:
+  int number_;
+};
+
+}  // namespace
+
+void fail_on_file(std::string_view action, std::string_view path) {
+  fail("cannot {} {}: {}", action, path, std::generic_category().message(errno));
+}
+
+bool is_lfs_pointer(std::string_view contents) { return contents.starts_with("version https://git-lfs"); }
+
+MappedFile::MappedFile(const std::string& path) {
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  struct stat status{};
+  if (file.get() < 0 || fstat(file.get(), &status) != 0) fail_on_file("open", path);
+  if (!S_ISREG(status.st_mode)) fail("{} is {}", path, S_ISDIR(status.st_mode) ? "a folder" : "not a regular file");
+  const auto size = static_cast<size_t>(status.st_size);
+  if (size == 0) return;
+  void* address = mmap(nullptr, size, PROT_READ, MAP_SHARED, file.get(), 0);
+  if (address == MAP_FAILED) fail_on_file("map", path);
+  bytes_ = {static_cast<const std::byte*>(address), size};
+}
+
+MappedFile::~MappedFile() {
+  if (!bytes_.empty()) munmap(const_cast<std::byte*>(bytes_.data()), bytes_.size());
+}
+
+void MappedFile::release_pages(std::span<const std::byte> range) const { advise(range, MADV_DONTNEED); }
+
+void MappedFile::expect_random_reads(std::span<const std::byte> range) const { advise(range, MADV_RANDOM); }
+
+void MappedFile::advise(std::span<const std::byte> range, int advice) const {
+  const size_t offset = reinterpret_cast<uintptr_t>(range.data()) - reinterpret_cast<uintptr_t>(bytes_.data());
+  if (offset >= bytes_.size() || range.size() > bytes_.size() - offset) return;
+  const size_t lead = offset % static_cast<size_t>(getpagesize());
+  madvise(const_cast<std::byte*>(range.data() - lead), lead + range.size(), advice);
+}
+
+PendingFile::PendingFile(std::string path) : path_(std::move(path)), partial_path_(path_ + ".partial") {
+  struct stat status{};
+  if (stat(path_.c_str(), &status) == 0 && !S_ISREG(status.st_mode)) {
+    fail("cannot write {}: it exists and is not a regular file", path_);
+  }
+  Descriptor file(open(partial_path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666));
+  if (file.get() < 0) fail_on_file("write", path_);
+  if (flock(file.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    fail("cannot write {}: another process is writing it", path_);
+  }
+  if (ftruncate(file.get(), 0) == 0) stream_ = fdopen(file.get(), "w");
+  if (stream_ == nullptr) fail_on_file("write", path_);
+  file.release();
+}
+
+PendingFile::~PendingFile() {
+  if (!committed_) unlink(partial_path_.c_str());
+  std::fclose(stream_);
+}
+
+void PendingFile::write(std::span<const std::byte> data) {
+  if (std::fwrite(data.data(), 1, data.size(), stream_) != data.size()) fail_on_file("write", path_);
+}
+
+void PendingFile::sync() {
+  if (std::fflush(stream_) != 0 || fsync(fileno(stream_)) != 0) fail_on_file("write", path_);
+}
+
+void PendingFile::commit() {
+  sync();
+  if (std::rename(partial_path_.c_str(), path_.c_str()) != 0) fail_on_file("write", path_);
+  committed_ = true;
+}
+
+}  // namespace basalt::gguf
