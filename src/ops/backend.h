@@ -1,0 +1,65 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "ops/attention.h"
+#include "ops/delta_rule.h"
+#include "ops/feed_forward.h"
+#include "ops/linear.h"
+#include "ops/sample.h"
+#include "ops/streams.h"
+
+namespace basalt {
+
+using Operation =
+    std::variant<Embed, Project, Route, FeedForward, MixStreams, AddNgrams, DeltaRule, SelectBlocks, Attend, Sample>;
+
+// Operations that a back end has made ready to run in order, any number of times. It does not outlive its back end.
+class Program {
+ public:
+  virtual ~Program() = default;
+
+  // May return before the work is done. Allocates nothing.
+  virtual void run() = 0;
+};
+
+// One device: its memory, its layout of weights, and its version of every operation. Programs and copies take effect
+// in the order of the calls. One thread at a time uses a back end. Failures, too little memory included, throw Error.
+class Backend {
+ public:
+  enum class Use : uint8_t {
+    kProduct,  // Any operation.
+    kLookup,   // Embed alone.
+  };
+
+  virtual ~Backend() = default;
+
+  // For people: "NVIDIA H100 80GB HBM3", "CPU, AVX2, 8 threads".
+  virtual std::string description() const = 0;
+
+  // For planning memory: what can still be allocated, what `load` will take, and the size of a number in a cache.
+  virtual size_t available_bytes() const = 0;
+  virtual size_t matrix_bytes(const TensorView& tensor, Use use) const = 0;
+  virtual size_t cache_number_bytes() const = 0;
+
+  // Repacks without loss. Once it returns, only Embed may read the source again, and only the rows that it needs.
+  virtual Matrix load(const TensorView& tensor, Use use) = 0;
+
+  // Zeroed, and aligned to 64 bytes. Host memory becomes resident as it is touched.
+  virtual Buffer allocate(size_t size_bytes) = 0;
+  virtual void zero(void* memory, size_t size_bytes) = 0;
+  // `from` may be reused once this returns.
+  virtual void write(void* memory, std::span<const std::byte> from) = 0;
+  // Waits for all earlier work.
+  virtual void read(const void* memory, std::span<std::byte> to) = 0;
+
+  // Reserves the scratch memory that the operations need, which the back end's programs share. Compile a decode step
+  // once and keep it; compiling a prompt step is cheap. The operations keep to the limits that their contracts state.
+  virtual std::unique_ptr<Program> compile(const Step& step, std::vector<Operation> operations) = 0;
+};
+
+}  // namespace basalt
