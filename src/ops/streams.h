@@ -2,6 +2,7 @@
 
 // Operations on a residual of C streams, [token][C][D].
 
+#include "ops/arithmetic.h"
 #include "ops/operands.h"
 
 namespace basalt {
@@ -47,7 +48,13 @@ struct AddNgrams {
   float* history = nullptr;      // history_size() floats in the back end's order; zero before the first token.
   float* residual = nullptr;
 
-  int history_length() const { return (num_taps - 1) * dilation; }
+  // The factor of the value, from the dot product of key and query.
+  BASALT_PORTABLE static float gate(float dot, int width) {
+    const float s = dot / std::sqrt(static_cast<float>(width));
+    return sigmoid(s == 0 ? 0 : std::copysign(std::sqrt(std::abs(s) < 1e-6F ? 1e-6F : std::abs(s)), s));
+  }
+
+  BASALT_PORTABLE int history_length() const { return (num_taps - 1) * dilation; }
   size_t history_size() const { return static_cast<size_t>(history_length()) * num_streams * width; }
 };
 

@@ -1,0 +1,1 @@
+basalt_library(cuda SOURCES absent.cpp PUBLIC basalt_ops)
