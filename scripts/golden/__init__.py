@@ -1,0 +1,1 @@
+"""Tiny models with random weights, for the scripts that write test data."""
