@@ -55,6 +55,8 @@ class Tokenizer {
 
  private:
   struct Parts;
+  class Encoder;
+
   std::unique_ptr<const Parts> parts_;
 };
 

@@ -1,0 +1,9 @@
+find_package(PCRE2 CONFIG REQUIRED COMPONENTS 8BIT)
+find_package(utf8proc CONFIG REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
+
+basalt_library(text
+  SOURCES marked_text.cpp merges.cpp pre_tokenizer.cpp stream_decoder.cpp tokenizer.cpp utf8.cpp vocabulary.cpp
+  PUBLIC basalt_base basalt_gguf
+  PRIVATE PCRE2::8BIT utf8proc::utf8proc nlohmann_json::nlohmann_json)
+target_compile_definitions(basalt_text PRIVATE PCRE2_CODE_UNIT_WIDTH=8)
