@@ -23,12 +23,6 @@ void MarkedText::append(const MarkedText& other, size_t begin, size_t end) {
   }
 }
 
-MarkedText MarkedText::slice(size_t begin, size_t end) const {
-  MarkedText result;
-  result.append(*this, begin, end);
-  return result;
-}
-
 Origin MarkedText::origin(size_t offset) const { return origin_of_run(run_at(offset)); }
 
 bool MarkedText::is_markup(size_t begin, size_t end) const {

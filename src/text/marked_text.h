@@ -18,13 +18,12 @@ class MarkedText {
   MarkedText(std::string_view text, Origin origin) { append(text, origin); }
 
   void append(std::string_view text, Origin origin);
-  void append(const MarkedText& other) { append(other, 0, other.size()); }
   // Appends bytes [begin, end) of another text.
   void append(const MarkedText& other, size_t begin, size_t end);
-  [[nodiscard]] MarkedText slice(size_t begin, size_t end) const;
 
   [[nodiscard]] std::string_view view() const { return bytes_; }
   [[nodiscard]] size_t size() const { return bytes_.size(); }
+  [[nodiscard]] size_t num_origin_changes() const { return changes_.size(); }
   [[nodiscard]] Origin origin(size_t offset) const;
   // Whether all of bytes [begin, end) are markup.
   [[nodiscard]] bool is_markup(size_t begin, size_t end) const;
