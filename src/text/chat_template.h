@@ -2,27 +2,15 @@
 
 #include <cstdint>
 #include <span>
-#include <string>
 #include <string_view>
 #include <vector>
 
+#include "basalt/chat.h"
 #include "text/jinja/template.h"
 #include "text/marked_text.h"
 #include "text/tokenizer.h"
 
 namespace basalt {
-
-struct ChatMessage {
-  std::string role;  // "system", "user", "assistant" or "tool".
-  std::string content;
-  std::string reasoning = {};  // The template's `reasoning_content`, left undefined when empty.
-};
-
-struct ChatOptions {
-  bool add_generation_prompt = true;  // End with the opening of the assistant's turn.
-  std::string tools_json = {};        // A JSON array of tool declarations, or empty.
-  std::string variables_json = {};    // A JSON object such as {"enable_thinking": false}, or empty.
-};
 
 // A model's chat template. Text that comes from the caller never becomes a special token; all other text gets the ids
 // that transformers' apply_chat_template gives. Immutable, so threads may share one.
