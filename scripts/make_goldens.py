@@ -23,6 +23,8 @@ NUM_TOKENS = 136  # Past two chunks of 64, and past the sparse attention's budge
 
 # Published files keep these matrices in the wide formats.
 PRECISE_MATRICES = ("gate_inp", "ssm_alpha", "ssm_beta", "inject", "indexer.k")
+# How much a matrix scales its input, where that is not 1. A louder Gated DeltaNet would magnify rounding errors.
+GAINS = {"token_embd": 16, "gate_inp": 2, "ssm_out": 0.5}
 
 
 def _cycle(names: str) -> Iterator[Format]:
@@ -78,7 +80,7 @@ def write_model(architecture: Architecture, seed: int, dealer: FormatDealer) -> 
             if "norm" in name:
                 drawn = rng.uniform(0.6, 1.6, shape)
             elif name.endswith("ssm_a"):
-                drawn = -np.exp(rng.uniform(-4, 1, shape))
+                drawn = -np.exp(rng.uniform(-4, -0.5, shape))
             else:
                 drawn = rng.normal(0, 0.1 if "gate_inp" in name else 0.5, shape)
             stored = drawn.astype(np.float32)
@@ -86,7 +88,7 @@ def write_model(architecture: Architecture, seed: int, dealer: FormatDealer) -> 
         else:
             # A layer's expert gate and up share their format, as in the published files.
             entry = previous if "ffn_up_exps" in name else dealer.deal(name, shape)
-            gain = 6 if "token_embd" in name else 2 if "gate_inp" in name else 1
+            gain = next((gain for part, gain in GAINS.items() if part in name), 1)
             blocks = entry.random(rng, positions.size, gain / math.sqrt(shape[-1]))
             add_blocks(writer, name, shape, entry, blocks)
             stored, previous = entry.decode(blocks).reshape(shape), entry
