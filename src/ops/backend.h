@@ -58,7 +58,8 @@ class Backend {
   virtual void read(const void* memory, std::span<std::byte> to) = 0;
 
   // Reserves the scratch memory that the operations need, which the back end's programs share. Compile a decode step
-  // once and keep it; compiling a prompt step is cheap. The operations keep to the limits that their contracts state.
+  // once and keep it; compiling a prompt step is cheap. The operations keep to the limits that their contracts state,
+  // and no two of them share a state or a cache.
   virtual std::unique_ptr<Program> compile(const Step& step, std::vector<Operation> operations) = 0;
 };
 

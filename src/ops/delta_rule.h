@@ -34,8 +34,8 @@ struct DeltaRule {
   float* state = nullptr;  // state_size() floats in the back end's order; zero before the first token.
   float* out = nullptr;    // Like z.
 
-  int num_channels() const { return (2 * num_key_heads + num_value_heads) * head_width; }
-  size_t matrices_size() const { return static_cast<size_t>(num_value_heads) * head_width * head_width; }
+  constexpr int num_channels() const { return (2 * num_key_heads + num_value_heads) * head_width; }
+  constexpr size_t matrices_size() const { return static_cast<size_t>(num_value_heads) * head_width * head_width; }
   // The matrices S, and the convolution's history with room for each value head to keep its own q, k and v.
   size_t state_size() const {
     return matrices_size() + static_cast<size_t>(num_taps - 1) * num_value_heads * 3 * head_width;

@@ -16,7 +16,8 @@ inline constexpr int kMaxStreams = 8;
 //     out = (1 / C) * sum over c of g_c * n_c
 //     write_weights = 2 * sigmoid((inject * n) / C)
 //
-// The write is an Output with those weights. Precision is that of Project.
+// The write is an Output with those weights. Precision is that of Project. D is a multiple of 64 and of the block
+// sizes of `down` and `inject`, so that each stream has whole blocks.
 struct MixStreams {
   const float* residual = nullptr;
   int num_streams = 0;
