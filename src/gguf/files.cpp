@@ -14,31 +14,14 @@
 #include "base/fail.h"
 
 namespace basalt::gguf {
-namespace {
 
-class Descriptor {
- public:
-  explicit Descriptor(int number) : number_(number) {}
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-  ~Descriptor() {
-    if (number_ >= 0) close(number_);
-  }
-
-  int get() const { return number_; }
-  void release() { number_ = -1; }
-
- private:
-  int number_;
-};
-
-}  // namespace
+Descriptor::~Descriptor() {
+  if (number_ >= 0) close(number_);
+}
 
 void fail_on_file(std::string_view action, std::string_view path) {
   fail("cannot {} {}: {}", action, path, std::generic_category().message(errno));
 }
-
-bool is_lfs_pointer(std::string_view contents) { return contents.starts_with("version https://git-lfs"); }
 
 MappedFile::MappedFile(const std::string& path) {
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
@@ -50,16 +33,16 @@ MappedFile::MappedFile(const std::string& path) {
   if (size == 0) return;
   void* address = mmap(nullptr, size, PROT_READ, MAP_SHARED, file.get(), 0);
   if (address == MAP_FAILED) fail_on_file("map", path);
+  if (std::string_view(static_cast<const char*>(address), size).starts_with("version https://git-lfs")) {
+    munmap(address, size);
+    fail("{} is a Git LFS pointer; fetch the real file with `git lfs pull`", path);
+  }
   bytes_ = {static_cast<const std::byte*>(address), size};
 }
 
 MappedFile::~MappedFile() {
   if (!bytes_.empty()) munmap(const_cast<std::byte*>(bytes_.data()), bytes_.size());
 }
-
-void MappedFile::release_pages(std::span<const std::byte> range) const { advise(range, MADV_DONTNEED); }
-
-void MappedFile::expect_random_reads(std::span<const std::byte> range) const { advise(range, MADV_RANDOM); }
 
 void MappedFile::advise(std::span<const std::byte> range, int advice) const {
   const size_t offset = reinterpret_cast<uintptr_t>(range.data()) - reinterpret_cast<uintptr_t>(bytes_.data());

@@ -1,6 +1,6 @@
 #pragma once
 
-// The two ways in which model files touch the disk.
+// How model files touch the disk.
 
 #include <cstddef>
 #include <cstdio>
@@ -10,9 +10,25 @@
 
 namespace basalt::gguf {
 
+// Owns what `open` returned, which may be -1.
+class Descriptor {
+ public:
+  explicit Descriptor(int number) : number_(number) {}
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor();
+
+  int get() const { return number_; }
+  void release() { number_ = -1; }
+
+ private:
+  int number_;
+};
+
 // A whole file, mapped for reading.
 class MappedFile {
  public:
+  // Throws if the file is only the note that Git leaves in its place when Git LFS is not installed.
   explicit MappedFile(const std::string& path);
   MappedFile(const MappedFile&) = delete;
   MappedFile& operator=(const MappedFile&) = delete;
@@ -21,13 +37,10 @@ class MappedFile {
   std::span<const std::byte> bytes() const { return bytes_; }
   std::string_view text() const { return {reinterpret_cast<const char*>(bytes_.data()), bytes_.size()}; }
 
-  // As the functions of Model with these names. A range that is not inside this file is ignored.
-  void release_pages(std::span<const std::byte> range) const;
-  void expect_random_reads(std::span<const std::byte> range) const;
-
- private:
+  // Calls madvise on the pages that the range touches. A range that is not inside this file is ignored.
   void advise(std::span<const std::byte> range, int advice) const;
 
+ private:
   std::span<const std::byte> bytes_;
 };
 
@@ -54,8 +67,5 @@ class PendingFile {
 
 // Throws "cannot ACTION PATH: REASON", with the reason that errno holds.
 [[noreturn]] void fail_on_file(std::string_view action, std::string_view path);
-
-// Whether this is the note that Git leaves in place of a large file when Git LFS is not installed.
-bool is_lfs_pointer(std::string_view contents);
 
 }  // namespace basalt::gguf

@@ -1,5 +1,6 @@
 #include "gguf/model.h"
 
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -56,6 +57,11 @@ std::vector<Shard> open_all_shards(const std::string& path) {
     }
   }
   return shards;
+}
+
+void advise(const std::vector<std::shared_ptr<const MappedFile>>& files, const TensorView& view, int advice) {
+  const std::span range(view.data, view.size_bytes());
+  for (const auto& file : files) file->advise(range, advice);
 }
 
 }  // namespace
@@ -123,12 +129,10 @@ void Model::add(Tensor tensor, std::shared_ptr<const void> owner) {
   if (owner) owners_.push_back(std::move(owner));
 }
 
-void Model::release_pages(const TensorView& view) const {
-  for (const auto& file : files_) file->release_pages({view.data, view.size_bytes()});
-}
+void Model::release_pages(const TensorView& view) const { advise(files_, view, MADV_DONTNEED); }
 
-void Model::expect_random_reads(const TensorView& view) const {
-  for (const auto& file : files_) file->expect_random_reads({view.data, view.size_bytes()});
-}
+void Model::expect_random_reads(const TensorView& view) const { advise(files_, view, MADV_RANDOM); }
+
+void Model::prefetch(const TensorView& view) const { advise(files_, view, MADV_WILLNEED); }
 
 }  // namespace basalt::gguf

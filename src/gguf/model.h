@@ -48,6 +48,8 @@ class Model {
   void release_pages(const TensorView& view) const;
   // A fault reads one page, and nothing ahead of it.
   void expect_random_reads(const TensorView& view) const;
+  // Starts reading the pages from the disk, and does not wait for them.
+  void prefetch(const TensorView& view) const;
 
  private:
   Metadata metadata_;

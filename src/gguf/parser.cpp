@@ -6,7 +6,6 @@
 
 #include "base/fail.h"
 #include "base/portable.h"
-#include "gguf/files.h"
 #include "gguf/layout.h"
 
 namespace basalt::gguf {
@@ -67,7 +66,6 @@ class Cursor {
 
 std::string_view describe_foreign(std::string_view file) {
   if (file.empty()) return "it is empty";
-  if (is_lfs_pointer(file)) return "it is a Git LFS pointer; fetch the real file with `git lfs pull`";
   if (file.starts_with('<')) return "it is a web page, perhaps saved in place of the download";
   if (file.size() > 10 && file.substr(8, 2) == "{\"") return "it looks like safetensors; give its folder instead";
   return "it does not begin with \"GGUF\"";

@@ -1,0 +1,1 @@
+basalt_test(gguf SOURCES gguf_test.cpp LINK basalt_gguf)
