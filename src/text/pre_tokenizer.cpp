@@ -30,9 +30,11 @@ constexpr auto kFamilies = std::to_array<TokenizerFamily>({
      .keeps_whole_words = true,
      .adds_bos = true},
     // SmolLM cuts out each digit, then applies GPT-2's expression. In one pass, a digit counts as the end of the text.
+    // The two ranges are the digits of Unicode 17, which only the first pass knows.
     {.name = "smollm",
-     .expression = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|\p{N}| ?[^\p{WSpace}\p{L}\p{N}]+)"
-                   R"(|\p{WSpace}+(?![^\p{WSpace}\p{N}])|\p{WSpace}+)"},
+     .expression = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|[\p{N}\x{11DE0}-\x{11DE9}\x{16FF4}-\x{16FF6}])"
+                   R"(| ?[^\p{WSpace}\p{L}\p{N}\x{11DE0}-\x{11DE9}\x{16FF4}-\x{16FF6}]+)"
+                   R"(|\p{WSpace}+(?![^\p{WSpace}\p{N}\x{11DE0}-\x{11DE9}\x{16FF4}-\x{16FF6}])|\p{WSpace}+)"},
     {.name = "gpt-2",
      .expression = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\p{WSpace}\p{L}\p{N}]+)"
                    R"(|\p{WSpace}+(?!\P{WSpace})|\p{WSpace}+)"},

@@ -207,7 +207,7 @@ class Lexer {
       }
     }
     advance(1);
-    add(Token::Type::kLiteral, "", Value::string(text));
+    tokens_.push_back({Token::Type::kLiteral, first_line, "", Value::string(text)});
   }
 
   // What follows a backslash, by Python's rules.
