@@ -53,7 +53,7 @@ struct Sampling {
   float temperature = 0.8F;  // 0 takes the most likely token.
   int top_k = 40;            // 0 keeps all.
   float top_p = 0.95F;
-  float min_p = 0.05F;
+  float min_p = 0;
   // The penalties count the tokens of the reply so far.
   float repeat_penalty = 1;
   float presence_penalty = 0;
@@ -133,7 +133,7 @@ struct Reply {
 
 struct LogitsOptions {
   int window = 0;          // Decode this many tokens a step, up to 64. 0 reads them as a prompt.
-  int first_position = 0;  // Earlier positions are read, but their logits are not computed.
+  int first_position = 0;  // Earlier positions are only read.
 };
 
 // A model loaded on one device, and one sequence of tokens. One thread at a time may use it.

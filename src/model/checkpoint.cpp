@@ -1,0 +1,172 @@
+#include "model/checkpoint.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "base/fail.h"
+
+namespace basalt::model {
+namespace {
+
+using Role = TensorSpec::Role;
+using Specs = std::map<std::string, TensorSpec, std::less<>>;
+
+constexpr int kMaxVocabularySize = 1 << 21;
+
+// Converters may join two matrices that read one input, by appending rows; for experts, within each expert.
+struct Merge {
+  std::string_view name;
+  std::string_view first;
+  std::string_view second;
+  bool may_be_padded = false;
+};
+
+constexpr std::array<Merge, 5> kMerges = {{
+    {"hc_attn_down_inject", "hc_attn_down", "hc_attn_inject", true},
+    {"hc_ffn_down_inject", "hc_ffn_down", "hc_ffn_inject", true},
+    {"attn_qkv_gate", "attn_qkv", "attn_gate"},
+    {"ssm_beta_alpha", "ssm_beta", "ssm_alpha"},
+    {"ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps"},
+}};
+
+struct Refusal {
+  std::string_view tensor_suffix;
+  std::string_view feature;
+};
+
+constexpr std::array<Refusal, 4> kRefusals = {{
+    {".bias", "biases"},
+    {"attn_qkv.weight", "a fused projection of queries, keys and values"},
+    {"rope_factors_long.weight", "LongRoPE"},
+    {"rope_factors_short.weight", "LongRoPE"},
+}};
+
+int64_t dimension(const std::vector<int64_t>& shape, size_t axis) { return axis < shape.size() ? shape[axis] : 1; }
+
+std::string shape_text(const std::vector<int64_t>& shape) {
+  std::string text;
+  for (const int64_t length : shape) text += str("{}{}", text.empty() ? "" : ", ", length);
+  return str("[{}]", text);
+}
+
+void check_shape(const gguf::Tensor& tensor, const std::vector<int64_t>& shape, bool more_rows_allowed) {
+  const TensorView& view = tensor.view;
+  const bool rows_fit = more_rows_allowed ? view.rows >= dimension(shape, 1) : view.rows == dimension(shape, 1);
+  if (view.columns != shape[0] || !rows_fit || view.count != dimension(shape, 2)) {
+    fail("the tensor {} has the shape {}, but the model's keys call for {}", tensor.name, shape_text(tensor.shape),
+         shape_text(shape));
+  }
+}
+
+// Sorts a file's tensors into those that the geometry declares.
+class Matcher {
+ public:
+  explicit Matcher(const Geometry& geometry) : geometry_(geometry) {
+    for (const TensorSpec& spec : list_tensors(geometry)) wanted_.emplace(spec.name, spec);
+  }
+
+  void take(const gguf::Tensor& tensor) {
+    if (const auto spec = wanted_.find(tensor.name); spec != wanted_.end()) {
+      check_shape(tensor, spec->second.shape, spec->second.role == Role::kHost);
+      store(spec, tensor.view, tensor.view.rows);
+    } else if (!take_merged(tensor) && !is_draft(tensor.name)) {
+      refuse(tensor.name);
+    }
+  }
+
+  Checkpoint::Tensors finish() {
+    if (!wanted_.empty()) fail("the model lacks the tensor {}", wanted_.begin()->first);
+    return std::move(found_);
+  }
+
+ private:
+  void store(Specs::iterator spec, const TensorView& view, int64_t stride_rows) {
+    found_[spec->first] = {spec->second.role, view, stride_rows};
+    wanted_.erase(spec);
+  }
+
+  bool take_merged(const gguf::Tensor& tensor) {
+    for (const Merge& merge : kMerges) {
+      const std::string suffix = str("{}.weight", merge.name);
+      if (!tensor.name.ends_with(suffix)) continue;
+      const std::string prefix = tensor.name.substr(0, tensor.name.size() - suffix.size());
+      const auto first = wanted_.find(str("{}{}.weight", prefix, merge.first));
+      const auto second = wanted_.find(str("{}{}.weight", prefix, merge.second));
+      if (first == wanted_.end() || second == wanted_.end()) continue;
+
+      std::vector<int64_t> shape = first->second.shape;
+      if (shape.size() == 1) shape.push_back(1);
+      shape[1] += dimension(second->second.shape, 1);
+      check_shape(tensor, shape, merge.may_be_padded);
+      TensorView part = tensor.view;
+      for (const auto& spec : {first, second}) {
+        part.rows = dimension(spec->second.shape, 1);
+        store(spec, part, tensor.view.rows);
+        part.data = part.row(part.rows);
+      }
+      return true;
+    }
+    return false;
+  }
+
+  bool is_draft(std::string_view name) const {
+    for (int i = 0; i < geometry_.num_draft_layers; ++i) {
+      if (name.starts_with(str("blk.{}.", geometry_.layers.size() + i))) return true;
+    }
+    return false;
+  }
+
+  // To ignore a tensor would be to compute something other than the model.
+  [[noreturn]] void refuse(std::string_view name) const {
+    const std::string_view architecture = geometry_.architecture.name;
+    for (const Refusal& refusal : kRefusals) {
+      if (name.ends_with(refusal.tensor_suffix) && !geometry_.architecture.hybrid) {
+        fail("{} models with {} are not supported (the file has {})", architecture, refusal.feature, gguf::quote(name));
+      }
+    }
+    fail("the tensor {} has no place in the {} model that the file's keys describe", gguf::quote(name), architecture);
+  }
+
+  const Geometry& geometry_;
+  Specs wanted_;
+  Checkpoint::Tensors found_;
+};
+
+}  // namespace
+
+Checkpoint::Checkpoint(gguf::Model file) : file_(std::move(file)), geometry_(read_geometry(file_.metadata())) {
+  const auto is_trunk = [](const gguf::Tensor& tensor) { return tensor.name.starts_with("blk.0."); };
+  if (geometry_.num_draft_layers > 0 && std::ranges::none_of(file_.tensors(), is_trunk)) {
+    fail("the file holds only the MTP layer of a model; open the model's main file");
+  }
+  const int64_t vocabulary_size = file_.tensor(kEmbeddingName).view.rows;
+  if (vocabulary_size > kMaxVocabularySize) {
+    fail("the vocabulary has {} tokens, and the limit is {}", vocabulary_size, kMaxVocabularySize);
+  }
+  geometry_.vocabulary_size = static_cast<int>(vocabulary_size);
+  geometry_.tied_head = file_.find(kHeadName) == nullptr;
+  geometry_.rope.has_divisors = file_.find(kRopeDivisorsName) != nullptr;
+
+  Matcher matcher(geometry_);
+  for (const gguf::Tensor& tensor : file_.tensors()) matcher.take(tensor);
+  tensors_ = matcher.finish();
+}
+
+bool Checkpoint::lacks_draft_layer() const {
+  return geometry_.num_draft_layers > 0 &&
+         file_.find(str("blk.{}.nextn.eh_proj.weight", geometry_.layers.size())) == nullptr;
+}
+
+size_t Checkpoint::bytes_per_token() const {
+  size_t total = 0;
+  for (const auto& [name, tensor] : tensors_) {
+    if (tensor.role == Role::kEmbedding || tensor.role == Role::kHost) continue;
+    TensorView read = tensor.view;
+    if (tensor.role == Role::kExperts) read.count = geometry_.experts_per_token;
+    total += read.size_bytes();
+  }
+  return total;
+}
+
+}  // namespace basalt::model

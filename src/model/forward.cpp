@@ -1,0 +1,148 @@
+#include "model/forward.h"
+
+namespace basalt::model {
+
+void ForwardPass::run_layers(const int32_t* tokens, const float* ngram_embeddings) {
+  float* residual = activations_.residual;
+  operations_.emplace_back(Embed{weights_.embedding, tokens, geometry_.num_streams, residual});
+  for (size_t i = 0; i < geometry_.layers.size(); ++i) {
+    const LayerGeometry& layer = geometry_.layers[i];
+    const LayerWeights& weights = weights_.layers[i];
+    const State::Layer& state = state_.layers[i];
+
+    if (layer.adds_ngrams) add_ngrams(weights.ngrams, state, ngram_embeddings);
+    if (layer.recurrent) {
+      delta_net(weights.delta, state, connect(weights.mixer_read, residual));
+    } else {
+      attention(weights.attention, state, layer.block_size, connect(weights.mixer_read, residual));
+    }
+    feed_forward(weights.feed_forward, connect(weights.feed_forward_read, residual));
+  }
+}
+
+void ForwardPass::run_head(int first_token, float* logits) {
+  float* residual = activations_.residual + static_cast<size_t>(first_token) * geometry_.residual_width();
+  project(connect(weights_.head_read, residual).input, {{weights_.head, {logits}}});
+}
+
+ForwardPass::Connection ForwardPass::connect(const ReadWeights& weights, float* residual) {
+  if (!geometry_.architecture.hyper_connections) return {{residual, weights.norm}, {residual, Output::Mode::kAdd}};
+
+  float* write_weights = weights.inject != nullptr ? activations_.write_weights : nullptr;
+  operations_.emplace_back(MixStreams{
+      .residual = residual,
+      .num_streams = geometry_.num_streams,
+      .norm = weights.norm,
+      .down = weights.down,
+      .up = weights.up,
+      .inject = weights.inject,
+      .out = activations_.block_input,
+      .write_weights = write_weights,
+  });
+  return {{activations_.block_input}, {residual, Output::Mode::kAdd, geometry_.num_streams, write_weights}};
+}
+
+void ForwardPass::add_ngrams(const NgramWeights& weights, const State::Layer& state, const float* embeddings) {
+  project({embeddings}, {{weights.key, {activations_.queries}}, {weights.value, {activations_.values}}});
+
+  AddNgrams op = geometry_.ngram_block;
+  op.key_norm = weights.key_norm;
+  op.query_norm = weights.query_norm;
+  op.convolution_norm = weights.convolution_norm;
+  op.convolution = weights.convolution;
+  op.key = activations_.queries;
+  op.value = activations_.values;
+  op.history = state.ngram_history;
+  op.residual = activations_.residual;
+  operations_.emplace_back(op);
+}
+
+void ForwardPass::delta_net(const DeltaWeights& weights, const State::Layer& state, const Connection& connection) {
+  float* qkv = activations_.queries;
+  float* z = activations_.keys;
+  project(connection.input, {
+                                {weights.qkv, {qkv}},
+                                {weights.z, {z}},
+                                {weights.alpha, {activations_.alpha}},
+                                {weights.beta, {activations_.beta}},
+                            });
+
+  DeltaRule op = geometry_.delta;
+  op.convolution = weights.convolution;
+  op.decay_rate = weights.decay_rate;
+  op.decay_bias = weights.decay_bias;
+  op.norm = weights.norm;
+  op.qkv = qkv;
+  op.z = z;
+  op.alpha = activations_.alpha;
+  op.beta = activations_.beta;
+  op.state = state.delta;
+  op.out = activations_.mixed;
+  operations_.emplace_back(op);
+
+  project({op.out}, {{weights.out, connection.output}});
+}
+
+void ForwardPass::attention(const AttentionWeights& weights, const State::Layer& state, int block_size,
+                            const Connection& connection) {
+  project(connection.input, {
+                                {weights.query, {activations_.queries}},
+                                {weights.key, {activations_.keys}},
+                                {weights.value, {activations_.values}},
+                                {weights.indexer.query, {activations_.indexer_queries}},
+                                {weights.indexer.key, {activations_.indexer_keys}},
+                            });
+
+  Attend op = geometry_.attention;
+  op.query_norm = weights.query_norm;
+  op.key_norm = weights.key_norm;
+  op.rope = weights_.rope;
+  op.queries = activations_.queries;
+  op.keys = activations_.keys;
+  op.values = activations_.values;
+  op.cache = state.cache;
+  op.capacity = state_.capacity;
+  if (block_size != 0) op.selection = select_blocks(weights.indexer, state, block_size);
+  op.out = activations_.mixed;
+  operations_.emplace_back(op);
+
+  project({op.out}, {{weights.out, connection.output}});
+}
+
+Selection ForwardPass::select_blocks(const QueryKeyWeights& weights, const State::Layer& state, int block_size) {
+  SelectBlocks op = geometry_.indexer;
+  op.query_norm = weights.query_norm;
+  op.key_norm = weights.key_norm;
+  op.rope = weights_.rope;
+  op.queries = activations_.indexer_queries;
+  op.keys = activations_.indexer_keys;
+  op.open_block = state.open_block;
+  op.block_keys = state.block_keys;
+  op.capacity = state_.capacity;
+  op.selection = {block_size, geometry_.indexer_budget / block_size, activations_.selected_blocks};
+  operations_.emplace_back(op);
+  return op.selection;
+}
+
+void ForwardPass::feed_forward(const FeedForwardWeights& weights, const Connection& connection) {
+  if (weights.experts) {
+    project(connection.input,
+            {{weights.router, {activations_.router_logits}}, {weights.shared_gate, {activations_.shared_gate}}});
+    operations_.emplace_back(Route{activations_.router_logits, geometry_.num_experts, activations_.routes});
+  }
+  operations_.emplace_back(FeedForward{
+      .input = connection.input,
+      .experts = weights.experts,
+      .routes = activations_.routes,
+      .shared = weights.shared,
+      .shared_gate = activations_.shared_gate,
+      .output = connection.output,
+  });
+}
+
+void ForwardPass::project(const Input& input, std::vector<Project::Target> targets) {
+  std::erase_if(targets, [](const Project::Target& target) { return target.matrix == nullptr; });
+  operations_.emplace_back(Project{input, std::move(targets)});
+}
+
+}  // namespace basalt::model

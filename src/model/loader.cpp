@@ -1,0 +1,97 @@
+#include "model/loader.h"
+
+#include <utility>
+
+namespace basalt::model {
+namespace {
+
+using Role = TensorSpec::Role;
+
+Backend::Use use_of(Role role) { return role == Role::kEmbedding ? Backend::Use::kLookup : Backend::Use::kProduct; }
+
+std::vector<float> decode_first_matrix(const TensorView& view) {
+  std::vector<float> values(view.columns * view.rows);
+  decode(view.type, view.data, values);
+  return values;
+}
+
+// The matrices of a merged stack of experts, with nothing between them.
+std::vector<std::byte> gather(const StoredTensor& tensor) {
+  const TensorView& view = tensor.view;
+  std::vector<std::byte> bytes;
+  bytes.reserve(view.size_bytes());
+  for (int64_t i = 0; i < view.count; ++i) {
+    bytes.insert(bytes.end(), view.row(i * tensor.stride_rows), view.row(i * tensor.stride_rows + view.rows));
+  }
+  return bytes;
+}
+
+}  // namespace
+
+LoadedWeights::LoadedWeights(const Checkpoint& checkpoint, Backend& backend, Progress on_progress)
+    : checkpoint_(checkpoint), backend_(backend), on_progress_(std::move(on_progress)), allocator_(backend) {
+  for (const auto& [name, tensor] : checkpoint.tensors()) {
+    if (tensor.role != Role::kHost) total_bytes_ += tensor.view.size_bytes();
+  }
+  weights_ = bind_weights(checkpoint.geometry(), *this);
+  weights_.rope = make_rope();
+}
+
+size_t LoadedWeights::size_bytes(const Checkpoint& checkpoint, const Backend& backend) {
+  size_t total = 0;
+  for (const auto& [name, tensor] : checkpoint.tensors()) {
+    if (tensor.role == Role::kFloats) {
+      total += tensor.view.columns * tensor.view.rows * sizeof(float);
+    } else if (tensor.role != Role::kHost) {
+      total += backend.matrix_bytes(tensor.view, use_of(tensor.role));
+    }
+  }
+  return total;
+}
+
+const Matrix* LoadedWeights::matrix(const TensorSpec& spec) {
+  const StoredTensor& tensor = checkpoint_.tensors().at(spec.name);
+  TensorView view = tensor.view;
+  std::vector<std::byte> gathered;
+  if (view.count > 1 && tensor.stride_rows != view.rows) {
+    gathered = gather(tensor);
+    view.data = gathered.data();
+  }
+  const Matrix& loaded = matrices_.emplace_back(backend_.load(view, use_of(spec.role)));
+  // Only Embed reads the source of a packed matrix, and it reads no experts.
+  if (!gathered.empty() && !loaded.packed) gathered_.push_back(std::move(gathered));
+  finish(tensor);
+  return &loaded;
+}
+
+const float* LoadedWeights::floats(const TensorSpec& spec) {
+  const StoredTensor& tensor = checkpoint_.tensors().at(spec.name);
+  const float* values = upload(decode_first_matrix(tensor.view));
+  finish(tensor);
+  return values;
+}
+
+const float* LoadedWeights::upload(const std::vector<float>& values) {
+  auto* memory = allocator_.take<float>(values.size());
+  backend_.write(memory, std::as_bytes(std::span(values)));
+  return memory;
+}
+
+Rope LoadedWeights::make_rope() {
+  const Geometry& geometry = checkpoint_.geometry();
+  const RopeGeometry& rope = geometry.rope;
+  std::vector<float> divisors;
+  if (rope.has_divisors) divisors = decode_first_matrix(checkpoint_.file().tensor(kRopeDivisorsName).view);
+  return {rope.num_pairs, geometry.architecture.rope_pairs, upload(rope.frequencies(divisors)), rope.magnitude()};
+}
+
+void LoadedWeights::finish(const StoredTensor& tensor) {
+  TensorView extent = tensor.view;
+  extent.rows += (extent.count - 1) * tensor.stride_rows;
+  extent.count = 1;
+  checkpoint_.file().release_pages(extent);
+  loaded_bytes_ += tensor.view.size_bytes();
+  if (on_progress_) on_progress_(loaded_bytes_, total_bytes_);
+}
+
+}  // namespace basalt::model
