@@ -1,0 +1,82 @@
+// Whole models against the logits of transformers.
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+
+#include "engine/support.h"
+#include "gguf/files.h"
+
+namespace basalt::test {
+namespace {
+
+constexpr std::array kArchitectures = {"llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen4exp"};
+
+std::vector<float> golden_logits(const std::string& architecture) {
+  const gguf::MappedFile file(golden_path(architecture, ".logits.npy"));
+  const std::span<const std::byte> data = file.bytes().subspan(file.text().find('\n') + 1);
+  std::vector<float> logits(data.size() / sizeof(float));
+  std::memcpy(logits.data(), data.data(), data.size());
+  return logits;
+}
+
+class Logits : public DeviceTest {
+ protected:
+  // Rounding activations to 8 bits can change a position's experts, so only float32 is held to its worst position.
+  static void expect_close(std::span<const float> got, std::span<const float> expected, size_t row_size) {
+    ASSERT_EQ(got.size(), expected.size());
+    std::vector<double> errors;
+    for (size_t row = 0; row < got.size(); row += row_size) {
+      double difference = 0;
+      double size = 0;
+      for (size_t i = row; i < row + row_size; ++i) {
+        difference += std::pow(got[i] - expected[i], 2);
+        size += std::pow(expected[i], 2);
+      }
+      errors.push_back(std::sqrt(difference / size));
+    }
+    std::ranges::sort(errors);
+    if (GetParam() == Device::kReference) {
+      EXPECT_LT(errors.back(), 1e-4);
+    } else {
+      EXPECT_LT(errors[errors.size() / 2], 0.04);
+    }
+  }
+};
+
+TEST_P(Logits, MatchTransformersAndDoNotDependOnTheWindow) {
+  for (const char* architecture : kArchitectures) {
+    SCOPED_TRACE(architecture);
+    const Model model = Model::open(golden_path(architecture));
+    const Tokens tokens = golden_tokens(architecture);
+    const std::vector<float> golden = golden_logits(architecture);
+    Engine engine = load(model);
+
+    expect_close(logits_of(engine, tokens), golden, model.info().vocabulary_size);
+    const std::vector<float> decoded = logits_of(engine, tokens, {.window = 1});
+    expect_close(decoded, golden, model.info().vocabulary_size);
+    for (const int window : {3, 8}) {
+      const std::vector<float> windowed = logits_of(engine, tokens, {.window = window});
+      ASSERT_EQ(windowed.size(), decoded.size());
+      EXPECT_EQ(std::memcmp(windowed.data(), decoded.data(), decoded.size() * sizeof(float)), 0) << window;
+    }
+  }
+}
+
+TEST_P(Logits, APromptOfSeveralChunksMatchesDecoding) {
+  const Model model = Model::open(golden_path("qwen4exp"));
+  const int length = GetParam() == Device::kCuda ? 8300 : 560;
+  Tokens tokens = golden_tokens("qwen4exp");
+  while (std::ssize(tokens) < length) tokens.push_back(tokens[tokens.size() * 7 % 101]);
+  Engine engine = load(model, length);
+  const int first_position = length - 150;
+  expect_close(logits_of(engine, tokens, {.first_position = first_position}),
+               logits_of(engine, tokens, {.window = 64, .first_position = first_position}),
+               model.info().vocabulary_size);
+}
+
+INSTANTIATE_TEST_SUITE_P(Devices, Logits, DeviceTest::all_devices(), DeviceTest::device_name);
+
+}  // namespace
+}  // namespace basalt::test

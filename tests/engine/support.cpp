@@ -1,0 +1,92 @@
+#include "engine/support.h"
+
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <stdexcept>
+#include <utility>
+
+#include "backends/backends.h"
+#include "gguf/writer.h"
+
+namespace basalt::test {
+
+std::string golden_path(const std::string& architecture, const std::string& extension) {
+  return "tests/data/golden/" + architecture + extension;
+}
+
+Tokens golden_tokens(const std::string& architecture, size_t most) {
+  std::ifstream file(golden_path(architecture, ".tokens"));
+  Tokens tokens;
+  for (int32_t token = 0; tokens.size() < most && file >> token;) tokens.push_back(token);
+  return tokens;
+}
+
+std::vector<float> logits_of(Engine& engine, std::span<const int32_t> tokens, const LogitsOptions& options) {
+  std::vector<float> all;
+  int expected_position = options.first_position;
+  engine.compute_logits(tokens, options, [&](int position, std::span<const float> logits) {
+    EXPECT_EQ(position, expected_position++);
+    all.insert(all.end(), logits.begin(), logits.end());
+  });
+  EXPECT_EQ(expected_position, tokens.size());
+  return all;
+}
+
+std::string error_of(const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return {};
+}
+
+EditedModel::EditedModel(const std::string& architecture)
+    : file_(gguf::Model::open(golden_path(architecture))), folder_(testing::TempDir() + "basalt é XXXXXX") {
+  if (mkdtemp(folder_.data()) == nullptr) throw std::runtime_error("cannot make " + folder_);
+}
+
+EditedModel::~EditedModel() {
+  std::error_code ignored;
+  std::filesystem::remove_all(folder_, ignored);
+}
+
+void EditedModel::remove(const std::string& name) {
+  const auto old = std::make_shared<gguf::Model>(std::exchange(file_, {}));
+  file_.metadata() = old->metadata();
+  for (const gguf::Tensor& tensor : old->tensors()) {
+    if (tensor.name != name) file_.add(tensor, old);
+  }
+}
+
+void EditedModel::put(const std::string& name, Type type, std::vector<int64_t> shape, std::span<const std::byte> data) {
+  const auto copy = std::make_shared<std::vector<std::byte>>(data.begin(), data.end());
+  remove(name);
+  file_.add(gguf::make_tensor(name, type, std::move(shape), copy->data()), copy);
+}
+
+void EditedModel::put(const std::string& name, std::vector<int64_t> shape, const std::vector<float>& values) {
+  put(name, Type::kF32, std::move(shape), std::as_bytes(std::span(values)));
+}
+
+void EditedModel::fill(const std::string& name, float value) {
+  const gguf::Tensor& tensor = file_.tensor(name);
+  put(name, tensor.shape, std::vector(tensor.view.columns * tensor.view.rows * tensor.view.count, value));
+}
+
+Model EditedModel::open() const {
+  gguf::write(path("model.gguf"), file_);
+  return Model::open(path("model.gguf"));
+}
+
+std::string DeviceTest::device_name(const testing::TestParamInfo<Device>& info) {
+  if (info.param == Device::kReference) return "reference";
+  return info.param == Device::kCpu ? "cpu" : "cuda";
+}
+
+void DeviceTest::SetUp() {
+  if (GetParam() == Device::kCuda && !cuda_available()) GTEST_SKIP() << "no GPU, or a build without CUDA";
+}
+
+}  // namespace basalt::test

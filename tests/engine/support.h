@@ -1,0 +1,64 @@
+#pragma once
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "basalt/engine.h"
+#include "gguf/model.h"
+
+namespace basalt::test {
+
+using Tokens = std::vector<int32_t>;
+
+std::string golden_path(const std::string& architecture, const std::string& extension = ".gguf");
+Tokens golden_tokens(const std::string& architecture, size_t most = SIZE_MAX);
+
+// The logits of all the positions, joined.
+std::vector<float> logits_of(Engine& engine, std::span<const int32_t> tokens, const LogitsOptions& options = {});
+
+// The message of the Error that the action throws; empty if it throws none.
+std::string error_of(const std::function<void()>& action);
+
+// A golden model to change, and a folder of its own to save it in.
+class EditedModel {
+ public:
+  explicit EditedModel(const std::string& architecture);
+  EditedModel(const EditedModel&) = delete;
+  EditedModel& operator=(const EditedModel&) = delete;
+  ~EditedModel();
+
+  gguf::Metadata& metadata() { return file_.metadata(); }
+  const gguf::Model& file() const { return file_; }
+  std::string path(const std::string& name) const { return folder_ + "/" + name; }
+
+  void remove(const std::string& name);
+  // These replace a tensor of the same name.
+  void put(const std::string& name, Type type, std::vector<int64_t> shape, std::span<const std::byte> data);
+  void put(const std::string& name, std::vector<int64_t> shape, const std::vector<float>& values);
+  void fill(const std::string& name, float value);
+
+  // Saves it, and opens the file.
+  Model open() const;
+
+ private:
+  gguf::Model file_;
+  std::string folder_;
+};
+
+// Runs on each back end, and skips CUDA without a GPU.
+class DeviceTest : public testing::TestWithParam<Device> {
+ public:
+  static auto all_devices() { return testing::Values(Device::kReference, Device::kCpu, Device::kCuda); }
+  static std::string device_name(const testing::TestParamInfo<Device>& info);
+
+ protected:
+  void SetUp() override;
+  static Engine load(const Model& model, int context = 0) { return Engine(model, {GetParam(), 2, context}); }
+};
+
+}  // namespace basalt::test

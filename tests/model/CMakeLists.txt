@@ -1,0 +1,1 @@
+basalt_test(model SOURCES model_test.cpp LINK basalt_model basalt_backends)
