@@ -133,6 +133,17 @@ class Matcher {
   Checkpoint::Tensors found_;
 };
 
+// The mixers that read all streams at once take them one by one, so no block of weights may span two.
+void check_stream_blocks(const Geometry& geometry, const Checkpoint::Tensors& tensors) {
+  for (const auto& [name, tensor] : tensors) {
+    const TypeInfo& type = type_info(tensor.view.type);
+    const bool reads_streams = name.ends_with("_down.weight") || name.ends_with("_inject.weight");
+    if (reads_streams && geometry.width % type.block_size != 0) {
+      fail("the tensor {} is {}, whose blocks do not divide the model's width of {}", name, type.name, geometry.width);
+    }
+  }
+}
+
 }  // namespace
 
 Checkpoint::Checkpoint(gguf::Model file) : file_(std::move(file)), geometry_(read_geometry(file_.metadata())) {
@@ -151,6 +162,7 @@ Checkpoint::Checkpoint(gguf::Model file) : file_(std::move(file)), geometry_(rea
   Matcher matcher(geometry_);
   for (const gguf::Tensor& tensor : file_.tensors()) matcher.take(tensor);
   tensors_ = matcher.finish();
+  if (geometry_.architecture.hyper_connections) check_stream_blocks(geometry_, tensors_);
 }
 
 bool Checkpoint::lacks_draft_layer() const {

@@ -249,6 +249,7 @@ Geometry read_geometry(const gguf::Metadata& metadata) {
   read_feed_forward(keys, geometry);
   if (geometry.architecture.hybrid) read_delta(keys, geometry);
   if (geometry.architecture.hyper_connections) {
+    keys.require(geometry.width % 64 == 0, "embedding_length", "a multiple of 64");
     geometry.num_streams = keys.integer("hyper_connection.count", 2, kMaxStreams);
     geometry.mixer_rank = keys.width("hyper_connection.low_rank");
     read_indexer(keys, geometry);
