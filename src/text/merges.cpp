@@ -13,6 +13,9 @@ namespace {
 
 constexpr uint64_t kNoPair = UINT64_MAX;
 
+uint64_t hash_pair(int32_t left, int32_t right) { return mix_bits(static_cast<uint64_t>(left) << 32 | right); }
+uint8_t filter_bit(uint64_t hash) { return 1 << (hash >> 61); }
+
 }  // namespace
 
 Merges::Merges(const gguf::Metadata& metadata, const Vocabulary& vocabulary) {
@@ -20,8 +23,9 @@ Merges::Merges(const gguf::Metadata& metadata, const Vocabulary& vocabulary) {
     byte_tokens_[byte] = vocabulary.find_ordinary(std::string(1, static_cast<char>(byte)));
   }
   const std::vector<std::string_view> rules = metadata.strings("tokenizer.ggml.merges");
-  slots_.resize(std::bit_ceil(2 * rules.size() + 1));
   results_.reserve(rules.size());
+  std::vector<Slot> pairs;
+  pairs.reserve(rules.size());
   std::string bytes;
   for (size_t index = 0; index < rules.size(); ++index) {
     const size_t space = rules[index].find(' ');
@@ -40,17 +44,38 @@ Merges::Merges(const gguf::Metadata& metadata, const Vocabulary& vocabulary) {
     };
     const int32_t left = find(std::string_view(bytes).substr(0, left_size));
     const int32_t right = find(std::string_view(bytes).substr(left_size));
-    const int32_t result = find(bytes);
+    // Training numbers tokens in the order of their merges, which mostly saves a search.
+    const int32_t next = results_.empty() ? 0 : results_.back() + 1;
+    const bool is_next =
+        next < vocabulary.size() && vocabulary.kind(next) == TokenKind::kOrdinary && vocabulary.piece(next) == bytes;
+    const int32_t result = is_next ? next : find(bytes);
     // Added tokens are cut out beforehand or not at all: merging must not build one from quoted text.
     if (left == kNoToken || right == kNoToken || result == kNoToken) continue;
-    slots_[find_slot(left, right)] = {left, right, static_cast<uint32_t>(results_.size())};
+    pairs.push_back({left, right, static_cast<uint32_t>(results_.size())});
     results_.push_back(result);
+  }
+  index_pairs(pairs);
+}
+
+void Merges::index_pairs(const std::vector<Slot>& pairs) {
+  slots_.resize(std::bit_ceil(2 * pairs.size() + 1));
+  filter_.resize(slots_.size());
+  for (const Slot& pair : pairs) {
+    const uint64_t hash = hash_pair(pair.left, pair.right);
+    filter_[hash & (filter_.size() - 1)] |= filter_bit(hash);
+    slots_[find_slot(pair.left, pair.right, hash)] = pair;
   }
 }
 
-size_t Merges::find_slot(int32_t left, int32_t right) const {
+uint32_t Merges::rank(int32_t left, int32_t right) const {
+  const uint64_t hash = hash_pair(left, right);
+  if ((filter_[hash & (filter_.size() - 1)] & filter_bit(hash)) == 0) return kNoRank;
+  return slots_[find_slot(left, right, hash)].rank;
+}
+
+size_t Merges::find_slot(int32_t left, int32_t right, uint64_t hash) const {
   const size_t mask = slots_.size() - 1;
-  for (size_t index = mix_bits(static_cast<uint64_t>(left) << 32 | right) & mask;; index = (index + 1) & mask) {
+  for (size_t index = hash & mask;; index = (index + 1) & mask) {
     const Slot& slot = slots_[index];
     if (slot.rank == kNoRank || (slot.left == left && slot.right == right)) return index;
   }
@@ -88,7 +113,7 @@ void Merges::Merger::encode(std::string_view word, std::vector<int32_t>& tokens)
 uint64_t Merges::Merger::pair_key(int32_t position) const {
   const Symbol& left = symbols_[position];
   if (left.next == std::ssize(symbols_)) return kNoPair;
-  const uint64_t rank = merges_->slots_[merges_->find_slot(left.token, symbols_[left.next].token)].rank;
+  const uint64_t rank = merges_->rank(left.token, symbols_[left.next].token);
   return rank == kNoRank ? kNoPair : rank << 32 | position;
 }
 

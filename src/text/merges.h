@@ -52,11 +52,14 @@ class Merges {
     uint32_t rank = kNoRank;
   };
 
+  void index_pairs(const std::vector<Slot>& pairs);
+  [[nodiscard]] uint32_t rank(int32_t left, int32_t right) const;
   // The slot that holds this pair, or else the empty one where it belongs.
-  [[nodiscard]] size_t find_slot(int32_t left, int32_t right) const;
+  [[nodiscard]] size_t find_slot(int32_t left, int32_t right, uint64_t hash) const;
 
   std::array<int32_t, 256> byte_tokens_{};
   std::vector<Slot> slots_;       // Open addressing, at most half full.
+  std::vector<uint8_t> filter_;   // A bit for each pair. It fits the cache, and rules out most pairs that never join.
   std::vector<int32_t> results_;  // By rank.
 };
 

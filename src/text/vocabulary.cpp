@@ -44,15 +44,19 @@ uint64_t hash_bytes(std::string_view bytes) { return std::hash<std::string_view>
 }  // namespace
 
 void append_spelled_bytes(std::string& bytes, std::string_view spelling) {
+  size_t end = bytes.size();
+  bytes.resize(end + spelling.size());
+  char* out = bytes.data();
   for (size_t offset = 0; offset < spelling.size();) {
     const auto [code, size] = read_character(spelling, offset);
     if (code >= 0 && code < std::ssize(kByteOfCode) && kByteOfCode[code] >= 0) {
-      bytes += static_cast<char>(kByteOfCode[code]);
+      out[end++] = static_cast<char>(kByteOfCode[code]);
     } else {
-      bytes += spelling.substr(offset, size);
+      end += spelling.copy(out + end, size, offset);
     }
     offset += size;
   }
+  bytes.resize(end);
 }
 
 Vocabulary::Vocabulary(const gguf::Metadata& metadata) {

@@ -7,7 +7,7 @@
 #include "text/fixtures.h"
 #include "text/jinja/print.h"
 
-namespace basalt::testing {
+namespace basalt {
 namespace {
 
 using jinja::Kind;
@@ -23,7 +23,7 @@ std::string json_field(const Value& object, std::string_view name) {
   return value.is(Kind::kUndefined) ? "" : std::string(jinja::to_json(value, {}).as_view());
 }
 
-class Chat : public ::testing::Test {
+class Chat : public testing::Test {
  protected:
   // The spellings of the special tokens among these, joined.
   [[nodiscard]] std::string specials(Tokens tokens) const {
@@ -99,4 +99,4 @@ TEST_F(Chat, RefusesBadInput) {
 }
 
 }  // namespace
-}  // namespace basalt::testing
+}  // namespace basalt

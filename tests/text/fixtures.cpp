@@ -1,21 +1,12 @@
 #include "text/fixtures.h"
 
-#include <gtest/gtest.h>
-
-#include <fstream>
-#include <iterator>
-
-#include "basalt/error.h"
+#include "gguf/scratch.h"
 #include "text/jinja/json.h"
 #include "text/jinja/operators.h"
 
-namespace basalt::testing {
+namespace basalt {
 
-std::string read_text_fixture(const std::string& name) {
-  std::ifstream file("tests/data/text/" + name, std::ios::binary);
-  if (!file) throw Error("cannot read the fixture " + name);
-  return {std::istreambuf_iterator<char>(file), {}};
-}
+std::string read_text_fixture(const std::string& name) { return contents_of("tests/data/text/" + name); }
 
 jinja::Value read_json_fixture(const std::string& name) {
   return jinja::parse_json(read_text_fixture(name), "the cases");
@@ -61,14 +52,7 @@ std::string repeated(std::string_view text, size_t times) {
 }
 
 void expect_refusal(std::string_view part, const std::function<void()>& action) {
-  try {
-    action();
-    ADD_FAILURE() << "expected an error about: " << part;
-  } catch (const Error& error) {
-    const std::string_view message = error.what();
-    EXPECT_NE(message.find(part), std::string_view::npos) << message << "\nlacks: " << part;
-    EXPECT_EQ(message.find('\n'), std::string_view::npos) << message;
-  }
+  EXPECT_THAT(error_of(action), testing::HasSubstr(std::string(part)));
 }
 
-}  // namespace basalt::testing
+}  // namespace basalt

@@ -10,7 +10,7 @@
 #include "text/jinja/value.h"
 #include "text/tokenizer.h"
 
-namespace basalt::testing {
+namespace basalt {
 
 using Tokens = std::vector<int32_t>;
 
@@ -32,4 +32,4 @@ std::string repeated(std::string_view text, size_t times);
 // Fails the test unless the action throws an Error of one line that holds `part`.
 void expect_refusal(std::string_view part, const std::function<void()>& action);
 
-}  // namespace basalt::testing
+}  // namespace basalt

@@ -5,7 +5,7 @@
 #include "text/fixtures.h"
 #include "text/jinja/template.h"
 
-namespace basalt::testing {
+namespace basalt {
 namespace {
 
 using jinja::Kind;
@@ -127,4 +127,4 @@ TEST(Jinja, DamagedTemplatesRenderOrThrow) {
 }
 
 }  // namespace
-}  // namespace basalt::testing
+}  // namespace basalt

@@ -9,7 +9,7 @@
 #include "text/stream_decoder.h"
 #include "text/utf8.h"
 
-namespace basalt::testing {
+namespace basalt {
 namespace {
 
 std::string random_bytes(uint64_t seed, size_t size) {
@@ -18,12 +18,12 @@ std::string random_bytes(uint64_t seed, size_t size) {
   return bytes;
 }
 
-class Family : public ::testing::TestWithParam<std::string_view> {
+class Family : public testing::TestWithParam<std::string_view> {
  protected:
   const Tokenizer tokenizer_{small_vocabulary(GetParam())};
 };
 
-INSTANTIATE_TEST_SUITE_P(Tokenizer, Family, ::testing::Values("qwen35", "qwen2", "llama-bpe", "smollm", "gpt-2"));
+INSTANTIATE_TEST_SUITE_P(Tokenizer, Family, testing::Values("qwen35", "qwen2", "llama-bpe", "smollm", "gpt-2"));
 
 TEST_P(Family, MatchesTheTokenizersLibrary) {
   const jinja::Value cases = read_json_fixture("tokenizer_cases.json");
@@ -122,7 +122,7 @@ TEST(Tokenizer, RefusesWhatItCannotDo) {
   expect_refusal("outside the vocabulary", [&] { std::ignore = tokenizer.piece(-1); });
 }
 
-class Stream : public ::testing::Test {
+class Stream : public testing::Test {
  protected:
   using Events = std::vector<std::string>;
 
@@ -186,4 +186,4 @@ TEST_F(Stream, GivesTheSameTextWhereverTokensCutIt) {
 }
 
 }  // namespace
-}  // namespace basalt::testing
+}  // namespace basalt
