@@ -12,7 +12,7 @@
 namespace basalt::hub {
 
 struct Progress {
-  std::string_view activity;  // "Downloading", "Verifying" or "Converting".
+  std::string_view activity;  // "Downloading", "Verifying", "Converting", or "Waiting for" another process.
   std::string_view file;
   uint64_t done_bytes = 0;  // A resumed download starts above zero.
   uint64_t total_bytes = 0;
@@ -25,7 +25,9 @@ using ProgressCallback = std::function<void(const Progress&)>;
 struct Settings {
   std::string endpoint;
   std::string cache_folder;
+  std::string import_folder;  // For the conversions of checkpoints that do not come from the hub.
   std::string token;
+  std::string certificates_file;  // Empty for libcurl's own.
   bool offline = false;
 
   // Reads HF_ENDPOINT, HF_HOME, HF_HUB_CACHE, HF_TOKEN, the token file and HF_HUB_OFFLINE as huggingface_hub does.

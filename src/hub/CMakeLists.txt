@@ -1,0 +1,12 @@
+find_package(CURL REQUIRED)
+find_package(OpenSSL REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+basalt_library(hub
+  SOURCES cache.cpp digest.cpp http.cpp hub.cpp json.cpp partial_blob.cpp remote.cpp selection.cpp settings.cpp
+          strings.cpp
+          import/checkpoint.cpp import/config.cpp import/convert.cpp import/encode.cpp import/layout.cpp
+          import/lazy_tensor.cpp import/tokenizer.cpp
+  PUBLIC basalt_gguf nlohmann_json::nlohmann_json
+  PRIVATE basalt_model basalt_text CURL::libcurl OpenSSL::Crypto Threads::Threads)
