@@ -372,11 +372,12 @@ Rig::Problem mix_streams(Type type, int num_streams, int width, int rank, bool i
 TEST_P(Parity, MixStreams) {
   check({"BF16 4x2560", 24, 3}, mix_streams(kBF16, 4, 2560, 320, true));
   for (const Type type : {kF32, kF16, kBF16, kQ8_0, kQ4_K}) {
-    check({str("{} 4x64", name_of(type)), 170, kPeriod}, mix_streams(type, 4, 64, 32, true));
+    check({str("{} 4 streams", name_of(type)), 170, kPeriod},
+          mix_streams(type, 4, std::max(64, unit_of(type)), 32, true));
     check({str("{} final", name_of(type)), 70, kPeriod}, mix_streams(type, 2, 256, 96, false));
   }
   for (const int num_streams : {1, 3, kMaxStreams}) {
-    check({str("{} streams", num_streams), 70, kPeriod}, mix_streams(kBF16, num_streams, 96, 64, true));
+    check({str("{} streams", num_streams), 70, kPeriod}, mix_streams(kBF16, num_streams, 192, 64, true));
   }
   check({"large values", 70, kPeriod}, mix_streams(kBF16, 4, 128, 32, true, add_large_values));
   check({"NaN", 70, kPeriod}, mix_streams(kBF16, 4, 128, 32, true, add_nan));

@@ -16,9 +16,12 @@ std::vector<int32_t> draw(Backend& backend, const Logits& make_logits, const Sam
                           const Schedule& schedule) {
   Sample op;
   Rig rig(backend, 1, 1, [&](Rig& made) -> std::vector<Operation> {
-    const std::vector<float> logits = make_logits(made);
-    op = {made.constant(logits), static_cast<int>(logits.size()), made.constant(std::vector{rule}),
-          made.state<int32_t>(logits.size()), made.state<int32_t>(1, kPoison)};
+    std::vector<float> logits = make_logits(made);
+    const size_t size = logits.size();
+    // The last row of a window starts wherever the vocabulary's size puts it.
+    logits.insert(logits.begin(), size % 4, std::bit_cast<float>(kPoison));
+    op = {made.constant(logits) + size % 4, static_cast<int>(size), made.constant(std::vector{rule}),
+          made.state<int32_t>(size), made.state<int32_t>(1, kPoison)};
     return {op};
   });
   rig.run(schedule);
