@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <utility>
 
 #include "base/fail.h"
@@ -111,10 +112,11 @@ class Matcher {
   }
 
   bool is_draft(std::string_view name) const {
-    for (int i = 0; i < geometry_.num_draft_layers; ++i) {
-      if (name.starts_with(str("blk.{}.", geometry_.layers.size() + i))) return true;
-    }
-    return false;
+    constexpr std::string_view kPrefix = "blk.";
+    if (!name.starts_with(kPrefix)) return false;
+    size_t block = 0;
+    std::from_chars(name.data() + kPrefix.size(), name.data() + name.size(), block);
+    return block >= geometry_.layers.size() && block < geometry_.layers.size() + geometry_.num_draft_layers;
   }
 
   // To ignore a tensor would be to compute something other than the model.

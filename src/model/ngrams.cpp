@@ -24,6 +24,9 @@ void read_ngram_embeddings(const Checkpoint& checkpoint, std::span<const int32_t
   const TensorView& table = checkpoint.file().tensor(kNgramTableName).view;
   const size_t stride = row_bytes(table.type, table.columns);
   const std::vector<int64_t> rows = ngram_rows(checkpoint.geometry().ngrams, sequence, first);
+  // Asking for the rows ahead lets the disk, and then the memory, fetch many at once.
+  for (const int64_t row : rows)
+    checkpoint.file().prefetch({table.type, table.columns, 1, 1, table.data + row * stride});
   constexpr size_t kLookahead = 8;
   for (size_t i = 0; i < rows.size(); ++i, out += table.columns) {
     if (i + kLookahead < rows.size()) {

@@ -1,5 +1,7 @@
 #include "model/synth.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <atomic>
 #include <map>
@@ -73,6 +75,14 @@ Contents contents_of(const gguf::Tensor& tensor) {
   return {type, 0.02F};
 }
 
+// On huge pages, because faulting in small ones takes longer than filling them.
+Buffer allocate_pool(size_t size_bytes) {
+  void* memory = mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) fail("there is too little memory for {} bytes of synthetic weights", size_bytes);
+  madvise(memory, size_bytes, MADV_HUGEPAGE);
+  return {static_cast<std::byte*>(memory), [size_bytes](std::byte* bytes) { munmap(bytes, size_bytes); }};
+}
+
 void fill(const Contents& contents, uint64_t seed, std::span<std::byte> pool) {
   if (contents.is_constant) {
     std::fill_n(reinterpret_cast<float*>(pool.data()), pool.size() / sizeof(float), contents.magnitude);
@@ -111,7 +121,7 @@ gguf::Model synthesize(const Recipe& recipe) {
   struct Pool {
     size_t size_bytes = 0;
     size_t next_offset = 0;
-    std::shared_ptr<std::byte[]> bytes;  // NOLINT(modernize-avoid-c-arrays): a vector would be zeroed first.
+    Buffer bytes;
   };
 
   std::vector<gguf::Tensor> tensors = list_synthetic_tensors(recipe);
@@ -125,7 +135,7 @@ gguf::Model synthesize(const Recipe& recipe) {
   }
   uint64_t seed = 0;
   for (auto& [contents, pool] : pools) {
-    pool.bytes.reset(new std::byte[pool.size_bytes]);
+    pool.bytes = allocate_pool(pool.size_bytes);
     fill(contents, ++seed, {pool.bytes.get(), pool.size_bytes});
   }
 

@@ -149,7 +149,7 @@ TEST(Files, AnyValueOfAKeyIsRefusedOrRuns) {
       } else {
         edited.metadata().set(key, number);
       }
-      if (error_of([&] { const model::Checkpoint checkpoint(edited.file()); }).empty()) {
+      if (error_of([&] { const model::Checkpoint checkpoint(edited.file()); }) == "no error") {
         EXPECT_NO_THROW(outcome_of(edited.open(), 1)) << key << " = " << number;
         ++num_run;
       } else {

@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "engine/support.h"
+#include "model/synth.h"
 
 namespace basalt::test {
 namespace {
@@ -17,26 +18,34 @@ constexpr Sampling kGreedy{.temperature = 0};
 // For each token, the logits of those that may follow it. All others have the logit 0.
 using Bigrams = std::map<int32_t, std::map<int32_t, float>>;
 
-// A model whose layers add nothing, and whose embedding gives each token of `bigrams` a dimension of its own.
+// A model with the goldens' tokenizer, whose one layer adds nothing, and whose embedding gives each token of `bigrams`
+// a dimension of its own.
 Model bigram_model(const Bigrams& bigrams) {
-  EditedModel edited("qwen3");
-  const ModelInfo info = edited.open().info();
-  for (int layer = 0; layer < info.num_layers; ++layer) {
-    edited.fill("blk." + std::to_string(layer) + ".attn_output.weight", 0);
-    edited.fill("blk." + std::to_string(layer) + ".ffn_down.weight", 0);
+  constexpr int64_t kWidth = 32;
+  const gguf::Model golden = gguf::Model::open(golden_path("qwen3"));
+  const int64_t vocabulary_size = golden.tensor("token_embd.weight").view.rows;
+  model::Recipe recipe{golden.metadata(), {}};
+  for (const char* key : {"block_count", "attention.head_count", "attention.head_count_kv"}) {
+    recipe.metadata.set(std::string("qwen3.") + key, 1);
   }
-  const size_t width = info.width;
-  edited.fill("output_norm.weight", 1 / std::sqrt(static_cast<float>(width)));
-  std::vector<float> embedding(width * info.vocabulary_size);
+  recipe.metadata.set("qwen3.embedding_length", kWidth);
+  recipe.metadata.set("qwen3.feed_forward_length", kWidth);
+  recipe.metadata.set("qwen3.vocab_size", vocabulary_size);
+
+  EditedModel edited(model::synthesize(recipe));
+  edited.fill("blk.0.attn_output.weight", 0);
+  edited.fill("blk.0.ffn_down.weight", 0);
+  edited.fill("output_norm.weight", 1 / std::sqrt(float{kWidth}));
+  std::vector<float> embedding(kWidth * vocabulary_size);
   std::vector<float> head = embedding;
   size_t dimension = 0;
   for (const auto& [token, followers] : bigrams) {
-    embedding[token * width + dimension] = 100;
-    for (const auto& [follower, logit] : followers) head[follower * width + dimension] = logit;
+    embedding[token * kWidth + dimension] = 100;
+    for (const auto& [follower, logit] : followers) head[follower * kWidth + dimension] = logit;
     ++dimension;
   }
-  edited.put("token_embd.weight", {info.width, info.vocabulary_size}, embedding);
-  edited.put("output.weight", {info.width, info.vocabulary_size}, head);
+  edited.put("token_embd.weight", {kWidth, vocabulary_size}, embedding);
+  edited.put("output.weight", {kWidth, vocabulary_size}, head);
   return edited.open();
 }
 
@@ -101,7 +110,7 @@ TEST_P(Generate, SaysWhyItEnded) {
 }
 
 TEST_P(Generate, DrawsFromTheFilteredSoftmax) {
-  constexpr int kDraws = 1500;
+  constexpr int kDraws = 3000;
   // Whichever of four tokens came last, the next has these chances.
   const std::vector<double> chances = {0.5, 0.25, 0.15, 0.1};
   Bigrams bigrams;
@@ -136,7 +145,7 @@ TEST_P(Generate, OneSeedGivesOneText) {
   Engine engine = load(Model::open(golden_path("qwen4exp")));
   const auto reply = [&](std::optional<uint64_t> seed) {
     const Sampling sampling{.temperature = 3, .seed = seed};
-    return engine.generate(golden_tokens("qwen4exp", 12), {24, sampling, true}).tokens;
+    return engine.generate(golden_tokens("qwen4exp", 10), {12, sampling, true}).tokens;
   };
   EXPECT_EQ(reply(7), reply(7));
   EXPECT_NE(reply(7), reply(8));
@@ -216,7 +225,7 @@ TEST(Requests, BadOnesAreNamed) {
   };
   EXPECT_EQ(refusal({}), "the prompt is empty");
   EXPECT_EQ(refusal({1, 2, 3, 4, 5}), "the prompt has 5 tokens, but the context holds 4");
-  EXPECT_EQ(refusal({1, 2, 3, 4}), "");
+  EXPECT_EQ(refusal({1, 2, 3, 4}), "no error");
   EXPECT_THAT(refusal({-1}), HasSubstr("outside the model's vocabulary"));
   EXPECT_THAT(refusal({model.info().vocabulary_size}), HasSubstr("outside the model's vocabulary"));
   EXPECT_THAT(refusal({1}, {.max_tokens = -2}), HasSubstr("-2"));

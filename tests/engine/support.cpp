@@ -1,9 +1,6 @@
 #include "engine/support.h"
 
-#include <cstdlib>
-#include <filesystem>
 #include <fstream>
-#include <stdexcept>
 #include <utility>
 
 #include "backends/backends.h"
@@ -31,25 +28,6 @@ std::vector<float> logits_of(Engine& engine, std::span<const int32_t> tokens, co
   });
   EXPECT_EQ(expected_position, tokens.size());
   return all;
-}
-
-std::string error_of(const std::function<void()>& action) {
-  try {
-    action();
-  } catch (const Error& error) {
-    return error.what();
-  }
-  return {};
-}
-
-EditedModel::EditedModel(const std::string& architecture)
-    : file_(gguf::Model::open(golden_path(architecture))), folder_(testing::TempDir() + "basalt é XXXXXX") {
-  if (mkdtemp(folder_.data()) == nullptr) throw std::runtime_error("cannot make " + folder_);
-}
-
-EditedModel::~EditedModel() {
-  std::error_code ignored;
-  std::filesystem::remove_all(folder_, ignored);
 }
 
 void EditedModel::remove(const std::string& name) {

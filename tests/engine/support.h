@@ -3,13 +3,14 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include <functional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "basalt/engine.h"
 #include "gguf/model.h"
+#include "gguf/scratch.h"
 
 namespace basalt::test {
 
@@ -21,20 +22,15 @@ Tokens golden_tokens(const std::string& architecture, size_t most = SIZE_MAX);
 // The logits of all the positions, joined.
 std::vector<float> logits_of(Engine& engine, std::span<const int32_t> tokens, const LogitsOptions& options = {});
 
-// The message of the Error that the action throws; empty if it throws none.
-std::string error_of(const std::function<void()>& action);
-
-// A golden model to change, and a folder of its own to save it in.
+// A model to change, by default a golden one, and a folder of its own to save it in.
 class EditedModel {
  public:
-  explicit EditedModel(const std::string& architecture);
-  EditedModel(const EditedModel&) = delete;
-  EditedModel& operator=(const EditedModel&) = delete;
-  ~EditedModel();
+  explicit EditedModel(gguf::Model file) : file_(std::move(file)) {}
+  explicit EditedModel(const std::string& architecture) : EditedModel(gguf::Model::open(golden_path(architecture))) {}
 
   gguf::Metadata& metadata() { return file_.metadata(); }
   const gguf::Model& file() const { return file_; }
-  std::string path(const std::string& name) const { return folder_ + "/" + name; }
+  std::string path(const std::string& name) const { return folder_ / name; }
 
   void remove(const std::string& name);
   // These replace a tensor of the same name.
@@ -47,7 +43,7 @@ class EditedModel {
 
  private:
   gguf::Model file_;
-  std::string folder_;
+  ScratchFolder folder_;
 };
 
 // Runs on each back end, and skips CUDA without a GPU.

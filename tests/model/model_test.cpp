@@ -110,6 +110,10 @@ TEST(Synth, TokensSpreadOverTheExperts) {
   for (const char* key : {"embedding_length", "vocab_size", "expert_feed_forward_length"}) {
     recipe.metadata.set(std::string("qwen35moe.") + key, 256U);
   }
+  for (const char* key : {"attention.head_count", "ssm.group_count", "ssm.time_step_rank"}) {
+    recipe.metadata.set(std::string("qwen35moe.") + key, 2U);
+  }
+  recipe.metadata.set("qwen35moe.ssm.inner_size", 256U);
   const Checkpoint checkpoint(synthesize(recipe));
   const Geometry& geometry = checkpoint.geometry();
   const std::unique_ptr<Backend> backend = make_reference_backend();
