@@ -16,7 +16,8 @@ struct SynthOptions {
   std::string preset;
   int num_layers = 0;   // 0 keeps the preset's.
   int num_experts = 0;  // 0 keeps the preset's.
-  // Replaces every quantized format of the preset. A matrix whose rows cannot hold its blocks gets IQ4_NL.
+  // Replaces the preset's quantized formats. An n-gram table, and a matrix whose rows cannot hold its blocks, get
+  // IQ4_NL.
   std::optional<Type> type = {};
 };
 

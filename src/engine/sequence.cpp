@@ -84,11 +84,19 @@ void Sequence::start_reply(const SamplingRule& rule) {
   backend_.zero(memory_.counts, geometry_.vocabulary_size * sizeof(int32_t));
 }
 
-void Sequence::decode(std::span<const int32_t> tokens) { run(window_program(static_cast<int>(tokens.size())), tokens); }
+void Sequence::decode(std::span<const int32_t> tokens) {
+  Program& program = window_program(static_cast<int>(tokens.size()));
+  run(program, append(tokens));
+}
 
 void Sequence::read(std::span<const int32_t> tokens) {
-  chunk_program_ = compile_chunk(static_cast<int>(tokens.size()));
-  run(*chunk_program_, tokens);
+  std::unique_ptr<Program> program = compile_chunk(static_cast<int>(tokens.size()));
+  const std::span<const std::byte> inputs = append(tokens);
+  // The host has prepared this chunk while the device read the last. It gets no further ahead, so that a cancelled
+  // prompt stops soon.
+  drawn_token();
+  chunk_program_ = std::move(program);
+  run(*chunk_program_, inputs);
 }
 
 void Sequence::draw_after_chunk() {
@@ -146,7 +154,7 @@ Program& Sequence::window_program(int num_tokens) {
   return *program;
 }
 
-void Sequence::run(Program& program, std::span<const int32_t> tokens) {
+std::span<const std::byte> Sequence::append(std::span<const int32_t> tokens) {
   const InputLayout layout(geometry_, tokens.size());
   staging_.resize(std::max(staging_.size(), layout.size_bytes / sizeof(float)));
   const auto first_position = static_cast<int32_t>(tokens_.size());
@@ -163,6 +171,10 @@ void Sequence::run(Program& program, std::span<const int32_t> tokens) {
     float* embeddings = &staging_[layout.ngram_embeddings / sizeof(float)];
     model::read_ngram_embeddings(checkpoint_, tokens_, first_position, embeddings);
   }
+  return inputs;
+}
+
+void Sequence::run(Program& program, std::span<const std::byte> inputs) {
   backend_.write(memory_.inputs, inputs);
   program.run();
   is_intact_ = true;

@@ -68,7 +68,9 @@ class Sequence {
   std::unique_ptr<Program> compile_chunk(int num_tokens);
   std::unique_ptr<Program> compile_draw(model::ForwardPass pass, const Step& step, int first_token);
   Program& window_program(int num_tokens);
-  void run(Program& program, std::span<const int32_t> tokens);
+  // Returns the inputs of the step that must follow.
+  std::span<const std::byte> append(std::span<const int32_t> tokens);
+  void run(Program& program, std::span<const std::byte> inputs);
 
   const model::Checkpoint& checkpoint_;
   const model::Geometry& geometry_;

@@ -135,12 +135,13 @@ Recipe flash_next(const SynthOptions& options, std::vector<FormatMix> mixes) {
   writer.set("attention.compress_ratios", block_sizes);
   add_ngram_table(writer);
 
-  mixes.insert(mixes.begin(), {{"per_layer_token_embd"}, {{kIQ4_NL}}});
   mixes.push_back({{"ple_conv1d"}, {{kF16}}});
   mixes.push_back(
       {{"_down", "_up", "_inject", "ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_alpha", "ssm_beta", "_proj", "ple_value"},
        {{kBF16}}});
-  return writer.finish(kBF16, std::move(mixes));
+  Recipe recipe = writer.finish(kBF16, std::move(mixes));
+  recipe.mixes.insert(recipe.mixes.begin(), {{"per_layer_token_embd"}, {{kIQ4_NL}}});
+  return recipe;
 }
 
 Recipe flash_next_q2_0(const SynthOptions& options) {
