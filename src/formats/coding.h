@@ -48,6 +48,8 @@ struct Coding {
   int scale_span = kUnitSize;  // Weights that share `scale` and `min`: 16 or 32.
   bool has_min = false;        // Without scales, `min` is always 1.
   int exponent = 0;
+  int largest = 0;          // With a codebook, the largest magnitude of an integer.
+  bool even_signs = false;  // Of every 8 weights of a signed grid, an even number are negative.
 
   constexpr int units_per_block() const { return block_size / kUnitSize; }
   constexpr int codes_per_unit() const { return kUnitSize / code_width; }

@@ -15,7 +15,8 @@ struct IQ1_M {
                                      .code_width = 8,
                                      .scales = Scales::kOddNibbles,
                                      .scale_span = 16,
-                                     .exponent = 3};
+                                     .exponent = 3,
+                                     .largest = 9};
   static constexpr const auto& kCodebook = kIq1Grid;
 
   std::array<Bytes<4>, 8> low_bits;

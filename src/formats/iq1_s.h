@@ -15,7 +15,8 @@ struct IQ1_S {
                                      .code_bits = 12,
                                      .code_width = 8,
                                      .scales = Scales::kOddNibbles,
-                                     .exponent = 3};
+                                     .exponent = 3,
+                                     .largest = 9};
   static constexpr const auto& kCodebook = kIq1Grid;
 
   Half d;

@@ -15,7 +15,8 @@ struct IQ2_S {
                                      .code_width = 8,
                                      .scales = Scales::kOddNibbles,
                                      .scale_span = 16,
-                                     .exponent = 3};
+                                     .exponent = 3,
+                                     .largest = 43};
   static constexpr const auto& kCodebook = kIq2SGrid;
 
   Half d;

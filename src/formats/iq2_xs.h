@@ -15,7 +15,9 @@ struct IQ2_XS {
                                      .code_width = 8,
                                      .scales = Scales::kOddNibbles,
                                      .scale_span = 16,
-                                     .exponent = 3};
+                                     .exponent = 3,
+                                     .largest = 43,
+                                     .even_signs = true};
   static constexpr const auto& kCodebook = kIq2XsGrid;
 
   Half d;

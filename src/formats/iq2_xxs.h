@@ -14,7 +14,9 @@ struct IQ2_XXS {
                                      .code_bits = 8,
                                      .code_width = 8,
                                      .scales = Scales::kOddNibbles,
-                                     .exponent = 3};
+                                     .exponent = 3,
+                                     .largest = 43,
+                                     .even_signs = true};
   static constexpr const auto& kCodebook = kIq2XxsGrid;
 
   struct Fields {

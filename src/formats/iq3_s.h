@@ -9,8 +9,12 @@ namespace basalt::formats {
 struct IQ3_S {
   static constexpr Type kType = Type::kIQ3_S;
   static constexpr std::string_view kName = "IQ3_S";
-  static constexpr Coding kCoding = {
-      .block_size = 256, .codes = Codes::kSignedGrid, .code_bits = 9, .code_width = 4, .scales = Scales::kOddNibbles};
+  static constexpr Coding kCoding = {.block_size = 256,
+                                     .codes = Codes::kSignedGrid,
+                                     .code_bits = 9,
+                                     .code_width = 4,
+                                     .scales = Scales::kOddNibbles,
+                                     .largest = 15};
   static constexpr const auto& kCodebook = kIq3SGrid;
 
   Half d;

@@ -14,7 +14,9 @@ struct IQ3_XXS {
                                      .code_bits = 8,
                                      .code_width = 4,
                                      .scales = Scales::kOddNibbles,
-                                     .exponent = 2};
+                                     .exponent = 2,
+                                     .largest = 62,
+                                     .even_signs = true};
   static constexpr const auto& kCodebook = kIq3XxsGrid;
 
   Half d;

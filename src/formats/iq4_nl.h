@@ -9,7 +9,7 @@ namespace basalt::formats {
 struct IQ4_NL {
   static constexpr Type kType = Type::kIQ4_NL;
   static constexpr std::string_view kName = "IQ4_NL";
-  static constexpr Coding kCoding = {.block_size = 32, .codes = Codes::kLevels, .code_bits = 4};
+  static constexpr Coding kCoding = {.block_size = 32, .codes = Codes::kLevels, .code_bits = 4, .largest = 127};
   static constexpr const auto& kCodebook = kIq4Levels;
 
   Half d;

@@ -10,7 +10,7 @@ struct IQ4_XS {
   static constexpr Type kType = Type::kIQ4_XS;
   static constexpr std::string_view kName = "IQ4_XS";
   static constexpr Coding kCoding = {
-      .block_size = 256, .codes = Codes::kLevels, .code_bits = 4, .scales = Scales::kBytes};
+      .block_size = 256, .codes = Codes::kLevels, .code_bits = 4, .scales = Scales::kBytes, .largest = 127};
   static constexpr const auto& kCodebook = kIq4Levels;
 
   Half d;
