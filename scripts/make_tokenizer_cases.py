@@ -90,7 +90,9 @@ def make_tokenizer(family: str, tokens: list[str], merges: list[tuple[str, str]]
     tokenizer.pre_tokenizer = pre_tokenizer(family)
     if family.startswith("qwen"):
         tokenizer.normalizer = normalizers.NFC()
-    tokenizer.add_tokens([AddedToken(text, special=text in CONTROL, normalized=False) for text in CONTROL + USER_DEFINED])
+    tokenizer.add_tokens(
+        [AddedToken(text, special=text in CONTROL, normalized=False) for text in CONTROL + USER_DEFINED]
+    )
     return tokenizer
 
 
@@ -138,14 +140,18 @@ def main() -> None:
     }
     (FOLDER / "vocabulary.json").write_text(json.dumps(vocabulary, separators=(",", ":")) + "\n")
 
-    tokenizers = {name: make_tokenizer(name, tokens, merges) for name in ("qwen35", "qwen2", "llama-bpe", "smollm", "gpt-2")}
+    tokenizers = {
+        name: make_tokenizer(name, tokens, merges) for name in ("qwen35", "qwen2", "llama-bpe", "smollm", "gpt-2")
+    }
     cases = [
         {"text": text, "ids": {name: tokenizer.encode(text).ids for name, tokenizer in tokenizers.items()}}
         for text in TEXTS + [random_text(rng, 40) for _ in range(50)]
     ]
     write_lines("tokenizer_cases.json", cases)
 
-    chat_tokenizer = PreTrainedTokenizerFast(tokenizer_object=tokenizers["qwen35"], bos_token="<|endoftext|>", eos_token="<|im_end|>")
+    chat_tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers["qwen35"], bos_token="<|endoftext|>", eos_token="<|im_end|>"
+    )
     write_lines("chat_cases.json", [chat_case(chat_tokenizer, chat) for chat in CHATS])
 
 
