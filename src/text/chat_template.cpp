@@ -23,7 +23,7 @@ std::string_view read_source(const gguf::Metadata& metadata) {
 // Some templates spell a token with the role, as in '<|' + role + '|>'. Only the standard roles may.
 Origin origin_of_role(std::string_view role) {
   constexpr auto kRoles = std::to_array<std::string_view>({"system", "developer", "user", "assistant", "tool"});
-  return std::find(kRoles.begin(), kRoles.end(), role) != kRoles.end() ? Origin::kMarkup : Origin::kMessage;
+  return std::ranges::find(kRoles, role) != kRoles.end() ? Origin::kMarkup : Origin::kMessage;
 }
 
 Value to_value(std::span<const ChatMessage> messages) {

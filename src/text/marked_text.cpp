@@ -30,8 +30,6 @@ bool MarkedText::is_markup(size_t begin, size_t end) const {
   return origin_of_run(run) == Origin::kMarkup && (run == changes_.size() || end <= changes_[run]);
 }
 
-size_t MarkedText::run_at(size_t offset) const {
-  return std::upper_bound(changes_.begin(), changes_.end(), offset) - changes_.begin();
-}
+size_t MarkedText::run_at(size_t offset) const { return std::ranges::upper_bound(changes_, offset) - changes_.begin(); }
 
 }  // namespace basalt

@@ -199,9 +199,7 @@ std::optional<int32_t> Tokenizer::bos() const { return parts_->bos; }
 std::optional<int32_t> Tokenizer::eos() const { return parts_->eos; }
 bool Tokenizer::adds_bos() const { return parts_->adds_bos; }
 
-bool Tokenizer::is_stop(int32_t token) const {
-  return std::find(parts_->stops.begin(), parts_->stops.end(), token) != parts_->stops.end();
-}
+bool Tokenizer::is_stop(int32_t token) const { return std::ranges::find(parts_->stops, token) != parts_->stops.end(); }
 
 bool Tokenizer::is_control(int32_t token) const {
   parts_->check(token);

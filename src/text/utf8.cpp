@@ -23,7 +23,7 @@ bool is_too_new_to_normalize(int32_t code) {
       {0x16100, 0x1613F}, {0x16D40, 0x16D7F}, {0x16FF0, 0x16FF1}, {0x1D127, 0x1D128}, {0x1D250, 0x1D28F},
       {0x1E08F, 0x1E7FF},
   });
-  const auto* range = std::partition_point(kRanges.begin(), kRanges.end(), [&](auto r) { return r.second < code; });
+  const auto* range = std::ranges::partition_point(kRanges, [&](auto r) { return r.second < code; });
   return range != kRanges.end() && range->first <= code;
 }
 

@@ -101,7 +101,7 @@ void Vocabulary::index_added_tokens() {
     added_.push_back(token);
     added_first_bytes_.set(static_cast<uint8_t>(piece(token).front()));
   }
-  std::stable_sort(added_.begin(), added_.end(), [&](int32_t a, int32_t b) { return piece(a) < piece(b); });
+  std::ranges::stable_sort(added_, [&](int32_t a, int32_t b) { return piece(a) < piece(b); });
 }
 
 size_t Vocabulary::find_slot(std::string_view bytes, uint64_t hash) const {
@@ -121,11 +121,11 @@ int32_t Vocabulary::longest_added_prefix(std::string_view text) const {
   // Take the last spelling that sorts no later than the text. Either it is a prefix, and then the longest, or every
   // prefix lies within the bytes that the two share.
   for (;;) {
-    const auto after = std::partition_point(added_.begin(), added_.end(), [&](int32_t t) { return piece(t) <= text; });
+    const auto after = std::ranges::partition_point(added_, [&](int32_t t) { return piece(t) <= text; });
     if (after == added_.begin()) return kNoToken;
     const std::string_view spelling = piece(after[-1]);
     if (text.starts_with(spelling)) return after[-1];
-    text = {text.begin(), std::mismatch(text.begin(), text.end(), spelling.begin(), spelling.end()).first};
+    text = {text.begin(), std::ranges::mismatch(text, spelling).in1};
   }
 }
 

@@ -8,7 +8,7 @@ namespace basalt::jinja {
 namespace {
 
 bool is_one_of(const Token& token, std::initializer_list<std::string_view> spellings) {
-  return std::find(spellings.begin(), spellings.end(), token.spelling) != spellings.end();
+  return std::ranges::find(spellings, token.spelling) != spellings.end();
 }
 
 }  // namespace
@@ -79,8 +79,7 @@ Node ExpressionParser::operations(Form form, Operators operators, Rule operand) 
   Node result = node(form);
   result.children.push_back((this->*operand)());
   for (;;) {
-    const auto* found =
-        std::find_if(operators.begin(), operators.end(), [&](const auto& entry) { return accept(entry.first); });
+    const auto* found = std::ranges::find_if(operators, [&](const auto& entry) { return accept(entry.first); });
     if (found == operators.end()) return simplified(std::move(result));
     Node link = node(Form::kOperator);
     link.op = found->second;

@@ -137,8 +137,7 @@ template <bool kIsMax>
 Value extreme(const Value& sequence, const Arguments& arguments) {
   const List keys =
       comparison_keys(sequence, arguments.optional(1, "attribute"), arguments.optional(0, "case_sensitive"));
-  const auto best =
-      kIsMax ? std::max_element(keys.begin(), keys.end(), less) : std::min_element(keys.begin(), keys.end(), less);
+  const auto best = kIsMax ? std::ranges::max_element(keys, less) : std::ranges::min_element(keys, less);
   return keys.empty() ? Value() : items_of(sequence).as_list()[best - keys.begin()];
 }
 

@@ -73,7 +73,7 @@ class Lexer {
 
   std::string_view advance(size_t size) {
     const std::string_view passed = rest_.substr(0, size);
-    line_ += static_cast<int>(std::count(passed.begin(), passed.end(), '\n'));
+    line_ += static_cast<int>(std::ranges::count(passed, '\n'));
     rest_.remove_prefix(passed.size());
     return passed;
   }
@@ -141,8 +141,7 @@ class Lexer {
       } else if (is_digit(rest_.front())) {
         read_number();
       } else if (is_name_character(rest_.front())) {
-        add(Token::Type::kName,
-            advance(std::find_if_not(rest_.begin(), rest_.end(), is_name_character) - rest_.begin()));
+        add(Token::Type::kName, advance(std::ranges::find_if_not(rest_, is_name_character) - rest_.begin()));
       } else {
         read_symbol();
       }
@@ -245,7 +244,7 @@ std::vector<Token> tokenize(std::string_view source) {
 void fail_at(int line, std::string_view message) {
   // A template chooses its own messages, so they may be long or hold control characters.
   std::string text(message.substr(0, message.size() - skip_characters(message, kMaxMessageCharacters).size()));
-  std::replace_if(text.begin(), text.end(), [](char c) { return static_cast<uint8_t>(c) < ' '; }, ' ');
+  std::ranges::replace_if(text, [](char c) { return static_cast<uint8_t>(c) < ' '; }, ' ');
   fail("chat template, line {}: {}", line, text);
 }
 

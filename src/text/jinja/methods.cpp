@@ -43,7 +43,7 @@ Value has_affix(const Value& whole, const Arguments& arguments) {
   const Value& wanted = arguments.required(0);
   const List affixes = wanted.is(Kind::kTuple) ? wanted.as_list() : List{wanted};
   spend(affixes.size());
-  return Value::boolean(std::any_of(affixes.begin(), affixes.end(), [&](const Value& affix) {
+  return Value::boolean(std::ranges::any_of(affixes, [&](const Value& affix) {
     spend_on_copy(affix.as_view().size());
     return kSide == Sides::kLeft ? text.as_view().starts_with(affix.as_view())
                                  : text.as_view().ends_with(affix.as_view());

@@ -100,7 +100,7 @@ bool contains(const Value& container, const Value& item) {
   if (container.is(Kind::kString)) return search(container.as_view(), item.as_view()) != std::string_view::npos;
   if (container.is(Kind::kDict)) return container.as_dict().find(item) != nullptr;
   const Value items = items_of(container);
-  return std::any_of(items.as_list().begin(), items.as_list().end(), [&](const Value& x) { return equal(x, item); });
+  return std::ranges::any_of(items.as_list(), [&](const Value& x) { return equal(x, item); });
 }
 
 // Python's rule for one bound of a slice.
@@ -158,7 +158,7 @@ bool less(const Value& a, const Value& b) {
   if (!a.is_list_or_tuple()) return a.as_real() < b.as_real();
   const List& first = a.as_list();
   const List& second = b.as_list();
-  const auto [x, y] = std::mismatch(first.begin(), first.end(), second.begin(), second.end(), equal);
+  const auto [x, y] = std::ranges::mismatch(first, second, equal);
   return y != second.end() && (x == first.end() || less(*x, *y));
 }
 
@@ -191,8 +191,10 @@ List sorted(const List& items, const List& keys, bool descending) {
   spend(items.size() * std::bit_width(items.size()));
   std::vector<size_t> order(items.size());
   std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(),
-                   [&](size_t a, size_t b) { return descending ? less(keys[b], keys[a]) : less(keys[a], keys[b]); });
+  std::ranges::stable_sort(order, [&](size_t a, size_t b) {
+    // Equal keys need no order, so an attribute that every item lacks is no error.
+    return !equal(keys[a], keys[b]) && (descending ? less(keys[b], keys[a]) : less(keys[a], keys[b]));
+  });
   List result;
   for (const size_t index : order) result.push_back(items[index]);
   return result;

@@ -37,7 +37,7 @@ class Parser : ExpressionParser {
         expect("}}");
       } else {
         expect("{%");
-        if (std::find(enders.begin(), enders.end(), peek().spelling) != enders.end()) return block;
+        if (std::ranges::find(enders, peek().spelling) != enders.end()) return block;
         block.children.push_back(statement());
         expect("%}");
       }

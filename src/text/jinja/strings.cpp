@@ -175,7 +175,7 @@ List split_from_right(const Value& text, const Value& separator, int64_t max_spl
       fields.push_back(substring(text, view.substr(view.size() - offset - size, size)));
     });
   }
-  std::reverse(fields.begin(), fields.end());
+  std::ranges::reverse(fields);
   return fields;
 }
 

@@ -16,8 +16,7 @@ constexpr size_t kAllocationSteps = 3;
 std::shared_ptr<void> unowned(void* object) { return {std::shared_ptr<void>(), object}; }
 
 bool equal_dicts(const Dict& a, const Dict& b) {
-  return a.entries().size() == b.entries().size() &&
-         std::all_of(a.entries().begin(), a.entries().end(), [&](const Dict::Entry& entry) {
+  return a.entries().size() == b.entries().size() && std::ranges::all_of(a.entries(), [&](const Dict::Entry& entry) {
            const Value* other = b.find(entry.key);
            return other != nullptr && equal(entry.value, *other);
          });
@@ -80,6 +79,7 @@ Value Value::loop(const Value& items, size_t position) {
 }
 
 Value Value::macro(const Node& definition, int64_t scope_id) {
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): as_macro() restores the const.
   return {Kind::kMacro, scope_id, unowned(const_cast<Node*>(&definition))};
 }
 
@@ -195,7 +195,7 @@ void Dict::set(const Value& key, Value value) {
 size_t Dict::position_of(const Value& key) const {
   if (!key.is(Kind::kString)) {
     const auto matches = [&](const Entry& entry) { return equal(entry.key, key); };
-    return std::find_if(entries_.begin(), entries_.end(), matches) - entries_.begin();
+    return std::ranges::find_if(entries_, matches) - entries_.begin();
   }
   const std::string_view name = key.as_view();
   spend(name.size() / 32);
