@@ -1,8 +1,11 @@
 cmake_minimum_required(VERSION 3.28)
 project(basalt VERSION 0.1.0 LANGUAGES CXX)
 
+find_program(BASALT_NVCC NAMES ${CMAKE_CUDA_COMPILER} $ENV{CUDACXX} nvcc NO_CMAKE_SYSTEM_PATH NO_CACHE)
+string(COMPARE NOTEQUAL "${BASALT_NVCC}" BASALT_NVCC-NOTFOUND has_nvcc)
+
+option(BASALT_CUDA "Build the CUDA back end" ${has_nvcc})
 option(BASALT_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
-option(BASALT_CUDA "Build the CUDA back end" OFF)
 
 include(cmake/targets.cmake)
 
