@@ -1,1 +1,1 @@
-basalt_library(host SOURCES host_backend.cpp PUBLIC basalt_ops)
+basalt_library(host SOURCES host_backend.cpp limits.cpp pages.cpp PUBLIC basalt_ops)

@@ -1,23 +1,16 @@
 #include "backends/host/host_backend.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstring>
 
-#include "base/fail.h"
+#include "backends/host/limits.h"
+#include "backends/host/pages.h"
 
 namespace basalt {
 
-size_t HostBackend::available_bytes() const { return static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * getpagesize(); }
+size_t HostBackend::available_bytes() const { return usable_memory_bytes(); }
 
-Buffer HostBackend::allocate(size_t size_bytes) {
-  size_bytes = std::max<size_t>(size_bytes, 1);
-  void* memory = mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED) fail("too little memory: cannot allocate {} MiB", size_bytes >> 20);
-  return {static_cast<std::byte*>(memory), [size_bytes](std::byte* mapped) { munmap(mapped, size_bytes); }};
-}
+Buffer HostBackend::allocate(size_t size_bytes) { return map_pages(size_bytes); }
 
 void HostBackend::zero(void* memory, size_t size_bytes) { std::memset(memory, 0, size_bytes); }
 

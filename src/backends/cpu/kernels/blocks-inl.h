@@ -1,0 +1,267 @@
+// The two sources of quantized weights for a product: a block as it was packed, and one that has been unpacked for
+// many tokens. Both give the fields of vector `v` of a tile's rows.
+
+#if defined(BASALT_CPU_BLOCKS_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef BASALT_CPU_BLOCKS_INL
+#undef BASALT_CPU_BLOCKS_INL
+#else
+#define BASALT_CPU_BLOCKS_INL
+#endif
+
+#include "backends/cpu/kernels/dot-inl.h"
+#include "backends/cpu/kernels/levels.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace basalt::cpu::HWY_NAMESPACE {
+
+// Two consecutive quads, as integer + bias.
+using QuadPair = std::array<Bytes, 2>;
+
+// Moves `mask`, in every byte, from bit `from` to bit `to`, and clears the rest.
+HWY_INLINE Bytes move_bits(Bytes bytes, int mask, int from, int to) {
+  auto shorts = hn::BitCast(kU16, bytes);
+  if (from > to) shorts = hn::ShiftRightSame(shorts, from - to);
+  if (from < to) shorts = hn::ShiftLeftSame(shorts, to - from);
+  return hn::BitCast(kU8, shorts) & hn::Set(kU8, mask << to);
+}
+
+// table[indices[lane]]. Below 512 bits, single loads beat the gather instruction.
+template <class Tag, class Index>
+HWY_INLINE hn::Vec<Tag> gather(Tag tag, const uint32_t* table, const Index* indices) {
+  if constexpr (hn::MaxLanes(Tag()) == 4) {
+    return hn::Dup128VecFromValues(tag, table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]);
+  } else if constexpr (hn::MaxLanes(Tag()) == 8) {
+    return hn::Combine(tag, gather(hn::Half<Tag>(), table, indices + 4), gather(hn::Half<Tag>(), table, indices));
+  } else {
+    return hn::GatherIndex(tag, table, hn::PromoteTo(kI32, hn::LoadU(kNarrow<Index>, indices)));
+  }
+}
+
+// Reads the layout of layout.h, one block after another.
+template <Quantized Format>
+class PackedBlocks {
+ public:
+  static constexpr Coding kCoding = Format::kCoding;
+  static constexpr BlockLayout kLayout = BlockLayout::of(kCoding);
+  static constexpr Shape kShape = Shape::of(kCoding);
+
+  HWY_INLINE explicit PackedBlocks(const std::byte* first) : first_(reinterpret_cast<const uint8_t*>(first)) {
+    if constexpr (kCoding.codes != Codes::kLinear) {
+      const Levels& levels = levels_of<Format>();
+      patterns_ = levels.patterns.data();
+      levels_ = hn::BitCast(kU8, hn::LoadDup128(kI8, levels.integers.data())) + hn::Set(kU8, kShape.bias);
+    }
+  }
+
+  HWY_INLINE void open_block(int index) {
+    block_ = first_ + ptrdiff_t{index} * kLayout.size;
+    if constexpr (kLayout.high_bits > 0) join_codes();
+  }
+
+  HWY_INLINE void prefetch(int unit) const {
+    constexpr int kUnitBytes = kLayout.size / kShape.units_per_block;
+    prefetch_ahead(block_ + ptrdiff_t{unit} * kUnitBytes, kUnitBytes);
+  }
+
+  HWY_INLINE Floats d(int v) const {
+    return kCoding.exponent == 0 ? halves(0, v) : halves(0, v) * splat(kCoding.d_factor());
+  }
+  HWY_INLINE Floats dmin(int v) const { return halves(kLayout.dmin, v); }
+
+  HWY_INLINE auto scale(int unit, int half, int v) const {
+    if constexpr (kLayout.scale_in_signs) {
+      if (half > 0) return Dot<kShape>::scale_of(small_number(kLayout.scales, unit, v));
+      const Words top = hn::ShiftRight<27>(hn::BitCast(kU32, line(kLayout.signs, unit, v)));
+      return Dot<kShape>::scale_of(hn::BitCast(kI32, top) | hn::Set(kI32, 1));
+    } else {
+      return Dot<kShape>::scale_of(small_number(kLayout.scales, unit * kShape.scales_per_unit + half, v));
+    }
+  }
+
+  HWY_INLINE Floats min(int unit, int half, int v) const {
+    return hn::ConvertTo(kF32, small_number(kLayout.mins, unit * kShape.scales_per_unit + half, v));
+  }
+
+  HWY_INLINE QuadPair quads(int unit, int pair, int v) const {
+    QuadPair result;
+    if constexpr (kCoding.code_width > 1) {
+      result = grid_indices(unit, pair, v);
+    } else {
+      result = {codes(unit, 2 * pair, v), codes(unit, 2 * pair + 1, v)};
+    }
+    if constexpr (kCoding.codes != Codes::kLinear) {
+      for (Bytes& quad : result) quad = hn::TableLookupBytes(levels_, quad);
+    }
+    return result;
+  }
+
+ private:
+  static constexpr int kNumCodes = kShape.units_per_block * kCoding.codes_per_unit() * kTileRows;
+
+  HWY_INLINE Bytes line(int offset, ptrdiff_t index, int v) const {
+    return hn::LoadU(kU8, block_ + offset + index * kLineBytes + v * kLanes * kQuadSize);
+  }
+
+  HWY_INLINE Floats halves(int offset, int v) const {
+    return load_floats(reinterpret_cast<const Half*>(block_ + offset) + v * kLanes);
+  }
+
+  // A scale or a min.
+  HWY_INLINE Ints small_number(int offset, size_t index, int v) const {
+    const uint8_t* rows = block_ + offset + v * kLanes;
+    if constexpr (kCoding.scales == Scales::kNone) {
+      return hn::Set(kI32, 1);
+    } else if constexpr (kCoding.scales == Scales::kBytes) {
+      return hn::PromoteTo(kI32, hn::BitCast(kNarrow<int8_t>, hn::LoadU(kNarrow<uint8_t>, rows + index * kTileRows)));
+    } else {
+      const Ints pairs = hn::PromoteTo(kI32, hn::LoadU(kNarrow<uint8_t>, rows + index / 2 * kTileRows));
+      const Ints nibbles = hn::ShiftRightSame(pairs, static_cast<int>(index % 2 * 4)) & hn::Set(kI32, 15);
+      return kCoding.scales == Scales::kOddNibbles ? (nibbles + nibbles) | hn::Set(kI32, 1) : nibbles;
+    }
+  }
+
+  HWY_INLINE Bytes codes(ptrdiff_t unit, int quad, int v) const {
+    constexpr int kBits = kCoding.code_bits;
+    if constexpr (kBits == 8) return line(kLayout.codes, unit * kBits + quad, v) ^ hn::Set(kU8, kShape.bias);
+    Bytes result = hn::Zero(kU8);
+    HWY_UNROLL(3)
+    for (const Piece& piece : kPieces<kBits>[quad]) {
+      if (piece.size == 0) break;
+      result |= move_bits(line(kLayout.codes, unit * kBits + piece.line, v), (1 << piece.size) - 1, piece.from, piece.to);
+    }
+    return result;
+  }
+
+  // Gives a grid's codes their high bits.
+  HWY_INLINE void join_codes() {
+    HWY_UNROLL(16)
+    for (int i = 0; i < kNumCodes / kLineBytes; ++i) {
+      const int bit = i * kLayout.high_bits;
+      for (int v = 0; v < kTileVectors; ++v) {
+        const Bytes high = move_bits(line(kLayout.high_codes, bit / 8, v), (1 << kLayout.high_bits) - 1, bit % 8, 0);
+        auto* joined = reinterpret_cast<uint8_t*>(&joined_codes_[i * kLineBytes + v * kLanes * kQuadSize]);
+        hn::StoreInterleaved2(line(kLayout.codes, i, v), high, kU8, joined);
+      }
+    }
+  }
+
+  HWY_INLINE Bytes patterns(ptrdiff_t code, int v) const {
+    const ptrdiff_t first = code * kTileRows + v * kLanes;
+    if constexpr (kLayout.high_bits > 0) return hn::BitCast(kU8, gather(kU32, patterns_, &joined_codes_[first]));
+    return hn::BitCast(kU8, gather(kU32, patterns_, block_ + kLayout.codes + first));
+  }
+
+  HWY_INLINE Bytes signs(int unit, int v) const {
+    const Bytes stored = line(kLayout.signs, unit, v);
+    if constexpr (!kLayout.scale_in_signs) return stored;
+    // The top nibble of `all` is the scale xor the seven signs, whose parity is the eighth.
+    Words all = hn::BitCast(kU32, stored);
+    all ^= hn::ShiftLeft<16>(all);
+    all ^= hn::ShiftLeft<8>(all);
+    all ^= hn::ShiftLeft<4>(all);
+    return stored ^ hn::BitCast(kU8, all & hn::Set(kU32, 0xF0000000));
+  }
+
+  HWY_INLINE QuadPair grid_indices(int unit, int pair, int v) const {
+    constexpr int kSign = std::countr_zero(unsigned{Levels::kNegated});
+    if constexpr (kCoding.code_width == kQuadSize) {
+      const int code = unit * kQuadsPerUnit + 2 * pair;
+      return {patterns(code, v) | move_bits(signs(unit, v), 1, pair, kSign),
+              patterns(code + 1, v) | move_bits(signs(unit, v), 1, pair + 4, kSign)};
+    } else {
+      Bytes both = patterns(unit * kCoding.codes_per_unit() + pair, v);
+      if constexpr (kCoding.codes == Codes::kSignedGrid) both |= move_bits(signs(unit, v), 0x11, pair, kSign);
+      return {move_bits(both, 15, 0, 0), move_bits(both, 15, 4, 0)};
+    }
+  }
+
+  const uint8_t* first_;
+  const uint8_t* block_ = nullptr;
+  const uint32_t* patterns_ = nullptr;
+  Bytes levels_;
+  alignas(kLineBytes) std::array<uint16_t, (kLayout.high_bits > 0 ? kNumCodes : 0)> joined_codes_;
+};
+
+// A segment of a tile with every field ready to multiply. It stays in the first-level cache.
+template <Shape kBlockShape>
+struct UnpackedSegment {
+  static constexpr Shape kShape = kBlockShape;
+  static constexpr int kScales = std::max(kShape.scales_per_unit, 1);
+
+  struct UnitFields {
+    Registers<QuadPair, kQuadsPerUnit / 2> quads;
+    Registers<typename Dot<kShape>::Scale, kShape.scales_per_unit> scales;
+    Registers<Floats, kShape.has_min ? kShape.scales_per_unit : 0> mins;
+  };
+
+  struct Block {
+    std::array<Floats, kTileVectors> d;
+    std::array<Floats, kShape.has_min ? kTileVectors : 0> dmin;
+    std::array<UnitFields, kShape.units_per_block> units;
+  };
+
+  std::array<Block, kUnitsPerSegment / kShape.units_per_block> blocks;
+
+  template <class Format>
+  HWY_NOINLINE HWY_FLATTEN void unpack(const std::byte* first, int num_blocks) {
+    PackedBlocks<Format> packed(first);
+    for (int index = 0; index < num_blocks; ++index) {
+      packed.open_block(index);
+      Block& block = blocks[index];
+      for (int v = 0; v < kTileVectors; ++v) {
+        block.d[v] = packed.d(v);
+        if constexpr (kShape.has_min) block.dmin[v] = packed.dmin(v);
+      }
+      HWY_UNROLL(1)
+      for (int unit = 0; unit < kShape.units_per_block; ++unit) {
+        packed.prefetch(unit);
+        for (int v = 0; v < kTileVectors; ++v) unpack_unit(packed, unit, v, block.units[unit]);
+      }
+    }
+  }
+
+  template <class Packed>
+  static HWY_INLINE void unpack_unit(const Packed& packed, int unit, int v, UnitFields& fields) {
+    std::array<QuadPair, kQuadsPerUnit / 2> quads;
+    HWY_UNROLL(4)
+    for (int pair = 0; pair < kQuadsPerUnit / 2; ++pair) quads[pair] = packed.quads(unit, pair, v);
+    for (int pair = 0; pair < kQuadsPerUnit / 2; ++pair) fields.quads[pair][v] = quads[pair];
+    for (int half = 0; half < kShape.scales_per_unit; ++half) {
+      fields.scales[half][v] = packed.scale(unit, half, v);
+      if constexpr (kShape.has_min) fields.mins[half][v] = packed.min(unit, half, v);
+    }
+  }
+};
+
+// Reads an UnpackedSegment as PackedBlocks reads a packed one.
+template <Shape kBlockShape>
+class UnpackedBlocks {
+ public:
+  static constexpr Shape kShape = kBlockShape;
+
+  HWY_INLINE explicit UnpackedBlocks(const UnpackedSegment<kShape>* segment) : segment_(segment) {}
+
+  HWY_INLINE void open_block(int index) { block_ = &segment_->blocks[index]; }
+  HWY_INLINE void prefetch(int /*unit*/) const {}
+  HWY_INLINE Floats d(int v) const { return block_->d[v]; }
+  HWY_INLINE Floats dmin(int v) const { return block_->dmin[v]; }
+  HWY_INLINE Floats min(int unit, int half, int v) const { return block_->units[unit].mins[half][v]; }
+  HWY_INLINE QuadPair quads(int unit, int pair, int v) const { return block_->units[unit].quads[pair][v]; }
+
+  HWY_INLINE auto scale(int unit, int half, int v) const {
+    if constexpr (kShape.scales_per_unit == 0) {
+      return Dot<kShape>::scale_of(hn::Set(kI32, 1));
+    } else {
+      return block_->units[unit].scales[half][v];
+    }
+  }
+
+ private:
+  const UnpackedSegment<kShape>* segment_;
+  const UnpackedSegment<kShape>::Block* block_ = nullptr;
+};
+
+}  // namespace basalt::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
