@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Packs the programs of a build folder in pack/, with their libraries and test data, for a machine that has only glibc
+# Packs the programs of a build folder in pack/, with their libraries, for a machine that has only a checkout and glibc
 # 2.34 or later. Run it from the project's root with the toolchain on the PATH, as `./dev pack` does.
 set -euo pipefail
 shopt -s nullglob
@@ -22,7 +22,6 @@ carry() {
 
 carry "$build/basalt" "$files" "$files/lib"
 for program in "$build"/tests/*_test; do carry "$program" "$files/tests" "$files/lib"; done
-cp -r tests/data "$files/tests"
 
 # Every program holds its own copy of the kernels. One long window of compression stores them once.
 rm -rf pack
@@ -30,4 +29,4 @@ carry "$(type -P zstd)" pack/bin pack/lib
 tar -C "$files" -c . | zstd -q -9 --long=30 -o pack/files.tar.zst
 cksum <pack/files.tar.zst | tr ' ' - >pack/id
 cp scripts/run_packed.sh pack/run
-echo "pack/ holds $(du -sh pack | cut -f 1). Copy it, then: pack/run tests, or pack/run basalt ARGS" >&2
+echo "pack/ holds $(du -sh pack | cut -f 1). In a checkout elsewhere: pack/run tests, or pack/run basalt ARGS" >&2

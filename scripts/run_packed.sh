@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Runs a packed build, which it first unpacks in the user's cache folder.
+# Runs a packed build, which it first unpacks in the user's cache folder. Tests need the project's root as the working
+# folder, for their data.
 #
 #   run tests [GOOGLETEST FLAGS]   every test program
 #   run NAME_test [FLAGS]          one of them
@@ -17,15 +18,13 @@ export PATH=$files:$files/tests:$PATH
 
 case ${1:-tests} in
   tests)
-    cd "$files"
     failed=()
-    for program in tests/*_test; do
-      echo "${program#tests/}"
-      "$program" --gtest_brief=1 "${@:2}" || failed+=("${program#tests/}")
+    for program in "$files"/tests/*_test; do
+      echo "${program##*/}"
+      "$program" --gtest_brief=1 "${@:2}" || failed+=("${program##*/}")
     done
     echo "Failed: ${failed[*]:-none}"
     ((${#failed[@]} == 0))
     ;;
-  *_test) cd "$files" && exec "$@" ;;
   *) exec "$@" ;;
 esac
