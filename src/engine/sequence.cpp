@@ -107,7 +107,7 @@ void Sequence::draw_after_chunk() {
 
 void Sequence::compute_chunk_logits(int first_token, int num_tokens) {
   model::ForwardPass pass = start_pass();
-  pass.run_head(first_token, memory_.logits);
+  pass.run_head(first_token, {memory_.logits});
   head_program_ = backend_.compile({num_tokens, Phase::kPrompt, input_at(InputLayout::kFirstPosition)}, pass.finish());
   head_program_->run();
 }
@@ -133,7 +133,7 @@ std::unique_ptr<Program> Sequence::compile_chunk(int num_tokens) {
 }
 
 std::unique_ptr<Program> Sequence::compile_draw(model::ForwardPass pass, const Step& step, int first_token) {
-  pass.run_head(first_token, memory_.logits);
+  pass.run_head(first_token, {memory_.logits});
   std::vector<Operation> operations = pass.finish();
   operations.emplace_back(Sample{
       .logits = memory_.logits + static_cast<size_t>(step.num_tokens - 1) * geometry_.vocabulary_size,

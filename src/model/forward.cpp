@@ -20,9 +20,9 @@ void ForwardPass::run_layers(const int32_t* tokens, const float* ngram_embedding
   }
 }
 
-void ForwardPass::run_head(int first_token, float* logits) {
+void ForwardPass::run_head(int first_token, const Output& logits) {
   float* residual = activations_.residual + static_cast<size_t>(first_token) * geometry_.residual_width();
-  project(connect(weights_.head_read, residual).input, {{weights_.head, {logits}}});
+  project(connect(weights_.head_read, residual).input, {{weights_.head, logits}});
 }
 
 ForwardPass::Connection ForwardPass::connect(const ReadWeights& weights, float* residual) {

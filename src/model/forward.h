@@ -20,7 +20,7 @@ class ForwardPass {
   // From a step's tokens, and their rows of the n-gram table if the model has one, to the last layer's residual.
   void run_layers(const int32_t* tokens, const float* ngram_embeddings);
   // From the residual, starting at one of its tokens, to logits.
-  void run_head(int first_token, float* logits);
+  void run_head(int first_token, const Output& logits);
 
   std::vector<Operation> finish() { return std::move(operations_); }
 
