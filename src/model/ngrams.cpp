@@ -1,6 +1,27 @@
 #include "model/ngrams.h"
 
+#include "model/parallel.h"
+
 namespace basalt::model {
+namespace {
+
+// Asking for the rows ahead lets the disk, and then the memory, fetch many at once.
+void decode_rows(const gguf::Model& file, const TensorView& table, std::span<const int64_t> rows, float* out) {
+  constexpr size_t kLookahead = 8;
+  const size_t stride = row_bytes(table.type, table.columns);
+  for (const int64_t row : rows) file.prefetch({table.type, table.columns, 1, 1, table.data + row * stride});
+  for (size_t i = 0; i < rows.size() + kLookahead; ++i) {
+    if (i < rows.size()) {
+      __builtin_prefetch(table.data + rows[i] * stride);
+      __builtin_prefetch(table.data + (rows[i] + 1) * stride - 1);
+    }
+    if (i < kLookahead) continue;
+    decode(table.type, table.data + rows[i - kLookahead] * stride, {out, static_cast<size_t>(table.columns)});
+    out += table.columns;
+  }
+}
+
+}  // namespace
 
 std::vector<int64_t> ngram_rows(const NgramHash& hash, std::span<const int32_t> sequence, size_t first) {
   std::vector<int64_t> rows;
@@ -21,21 +42,13 @@ std::vector<int64_t> ngram_rows(const NgramHash& hash, std::span<const int32_t> 
 }
 
 void read_ngram_embeddings(const Checkpoint& checkpoint, std::span<const int32_t> sequence, size_t first, float* out) {
-  const TensorView& table = checkpoint.file().tensor(kNgramTableName).view;
-  const size_t stride = row_bytes(table.type, table.columns);
+  constexpr size_t kRowsPerSlice = 2048;
+  const gguf::Model& file = checkpoint.file();
+  const TensorView& table = file.tensor(kNgramTableName).view;
   const std::vector<int64_t> rows = ngram_rows(checkpoint.geometry().ngrams, sequence, first);
-  // Asking for the rows ahead lets the disk, and then the memory, fetch many at once.
-  for (const int64_t row : rows)
-    checkpoint.file().prefetch({table.type, table.columns, 1, 1, table.data + row * stride});
-  constexpr size_t kLookahead = 8;
-  for (size_t i = 0; i < rows.size(); ++i, out += table.columns) {
-    if (i + kLookahead < rows.size()) {
-      const std::byte* coming = table.data + rows[i + kLookahead] * stride;
-      __builtin_prefetch(coming);
-      __builtin_prefetch(coming + stride - 1);
-    }
-    decode(table.type, table.data + rows[i] * stride, {out, static_cast<size_t>(table.columns)});
-  }
+  for_each_slice(rows.size(), kRowsPerSlice, [&](size_t begin, size_t end) {
+    decode_rows(file, table, std::span(rows).subspan(begin, end - begin), out + begin * table.columns);
+  });
 }
 
 }  // namespace basalt::model

@@ -3,14 +3,13 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <atomic>
 #include <map>
 #include <memory>
-#include <thread>
 #include <utility>
 
 #include "base/fail.h"
 #include "base/portable.h"
+#include "model/parallel.h"
 #include "model/weights.h"
 
 namespace basalt::model {
@@ -89,17 +88,9 @@ void fill(const Contents& contents, uint64_t seed, std::span<std::byte> pool) {
     return;
   }
   const size_t slice_bytes = static_cast<size_t>(type_info(contents.type).block_bytes) << 16;
-  const size_t num_slices = ceil_div(pool.size(), slice_bytes);
-  std::atomic<size_t> next_slice = 0;
-  const auto work = [&] {
-    for (size_t slice = next_slice++; slice < num_slices; slice = next_slice++) {
-      const std::span<std::byte> rest = pool.subspan(slice * slice_bytes);
-      fill_random_blocks(contents.type, mix_bits(seed) + slice, contents.magnitude,
-                         rest.first(std::min(rest.size(), slice_bytes)));
-    }
-  };
-  std::vector<std::jthread> threads(std::clamp<size_t>(std::thread::hardware_concurrency(), 1, num_slices));
-  for (std::jthread& thread : threads) thread = std::jthread(work);
+  for_each_slice(pool.size(), slice_bytes, [&](size_t begin, size_t end) {
+    fill_random_blocks(contents.type, mix_bits(seed) + begin, contents.magnitude, pool.subspan(begin, end - begin));
+  });
 }
 
 }  // namespace
