@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 #include <map>
 #include <optional>
+#include <set>
 
 #include "base/fail.h"
 #include "console.h"
@@ -14,6 +15,13 @@ namespace {
 const std::map<std::string, std::string> kLongSpellings = {
     {"-hf", "--hf-repo"}, {"-sys", "--system-prompt"}, {"-no-cnv", "--no-conversation"}};
 
+void translate_spellings(std::vector<std::string>& arguments) {
+  const std::set<std::string> before_text = {"-p", "--prompt", "--system-prompt"};
+  for (size_t i = 0; i < arguments.size(); i += before_text.contains(arguments[i]) ? 2 : 1) {
+    if (kLongSpellings.contains(arguments[i])) arguments[i] = kLongSpellings.at(arguments[i]);
+  }
+}
+
 class Formatter : public CLI::Formatter {
  public:
   std::string make_option_name(const CLI::Option* option, bool is_positional) const override {
@@ -22,6 +30,11 @@ class Formatter : public CLI::Formatter {
       if (name == long_name) return str("{},{}", spelling, long_name);
     }
     return name;
+  }
+
+  std::string make_usage(const CLI::App* app, std::string name) const override {
+    std::string usage = CLI::Formatter::make_usage(app, std::move(name));
+    return str("Usage: {}\n", CLI::detail::trim(usage));
   }
 
   std::string make_option_opts(const CLI::Option* option) const override {
@@ -103,9 +116,7 @@ void run_command_line(std::vector<std::string> arguments, const std::string& ver
   root.set_version_flag("--version", "basalt " + version, "Show the version");
   declare(Command(root));
 
-  for (std::string& argument : arguments) {
-    if (kLongSpellings.contains(argument)) argument = kLongSpellings.at(argument);
-  }
+  translate_spellings(arguments);
   std::ranges::reverse(arguments);
   try {
     root.parse(arguments);

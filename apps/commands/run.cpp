@@ -50,9 +50,11 @@ ChatMessage as_message(std::string_view text) {
 class Session {
  public:
   Session(const Arguments& arguments, const Model& model)
-      : arguments_(arguments), model_(model), engine_(arguments.device.load(model, arguments.context)) {
-    note(str("{}, {}, on {}, with a context of {} tokens", model.info().architecture,
-             format_bytes(model.info().size_bytes), engine_.device_description(), format_count(engine_.context())));
+      : arguments_(arguments), model_(model), engine_(arguments.device.load(model, arguments.context)) {}
+
+  std::string description() const {
+    return str("A {} model of {}, on {}, with a context of {} tokens", model_.info().architecture,
+               format_bytes(model_.info().size_bytes), engine_.device_description(), format_count(engine_.context()));
   }
 
   // Streams the reply to standard output.
@@ -94,7 +96,10 @@ void answer_once(const Arguments& arguments, const Model& model) {
   const bool is_chat = !arguments.raw && (model.info().has_chat_template || arguments.system_prompt);
   const auto prompt = is_chat ? tokenize_chat(arguments, model, opening_messages(arguments), text)
                               : model.tokenize(text, arguments.raw);
-  if (Session(arguments, model).reply_to(prompt).finish_reason == FinishReason::kCancelled) throw Interrupted();
+  Session session(arguments, model);
+  const Reply reply = session.reply_to(prompt);
+  note(session.description());
+  if (reply.finish_reason == FinishReason::kCancelled) throw Interrupted();
 }
 
 void chat(const Arguments& arguments, const Model& model) {
@@ -103,10 +108,14 @@ void chat(const Arguments& arguments, const Model& model) {
   std::vector<ChatMessage> messages = opening_messages(arguments);
   tokenize_chat(arguments, model, messages, "Hello");  // What is wrong with the options shows before the model loads.
   Session session(arguments, model);
+  note(session.description());
   note(kChatHelp);
 
   LineEditor editor;
-  for (std::optional<std::string> text; (note(""), text = editor.read()) && text != "/exit";) {
+  while (true) {
+    note("");
+    const std::optional<std::string> text = editor.read();
+    if (!text || text == "/exit") return;
     if (text == "/clear") {
       messages = opening_messages(arguments);
     } else if (text->empty() || text == "/help") {
