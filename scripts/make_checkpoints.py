@@ -60,7 +60,9 @@ def draft_layer(tensors: Tensors, width: int, streams: int) -> Tensors:
         for name, tensor in tensors.items()
         if name.startswith(("model.layers.1.", "model.norm.", "model.hyper_connection_mixer."))
     }
-    inputs = {"fc_embedding": (width, width), "fc_hidden": (width, width)} if streams > 1 else {"fc": (width, 2 * width)}
+    inputs = (
+        {"fc_embedding": (width, width), "fc_hidden": (width, width)} if streams > 1 else {"fc": (width, 2 * width)}
+    )
     norms = {"pre_fc_norm_embedding": (width,), "pre_fc_norm_hidden": (streams * width,)}
     shapes |= {f"{name}.weight": torch.Size(shape) for name, shape in (inputs | norms).items()}
     return {f"mtp.{name}": random_like(name, shape).bfloat16() for name, shape in shapes.items()}
@@ -118,7 +120,9 @@ def write_tokenizer(architecture: Architecture, folder: Path) -> None:
         settings["chat_template"] = tokenizer.CHAT_TEMPLATE
     write_json(folder / "tokenizer_config.json", settings)
     sampling = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.9}
-    write_json(folder / "generation_config.json", sampling | {"eos_token_id": [tokenizer.END_OF_TURN, tokenizer.END_OF_TEXT]})
+    write_json(
+        folder / "generation_config.json", sampling | {"eos_token_id": [tokenizer.END_OF_TURN, tokenizer.END_OF_TEXT]}
+    )
 
 
 def main() -> None:

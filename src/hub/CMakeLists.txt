@@ -8,5 +8,5 @@ basalt_library(hub
           strings.cpp
           import/checkpoint.cpp import/config.cpp import/convert.cpp import/encode.cpp import/layout.cpp
           import/lazy_tensor.cpp import/tokenizer.cpp
-  PUBLIC basalt_gguf nlohmann_json::nlohmann_json
-  PRIVATE basalt_model basalt_text CURL::libcurl OpenSSL::Crypto Threads::Threads)
+  PUBLIC basalt_gguf
+  PRIVATE basalt_model basalt_text nlohmann_json::nlohmann_json CURL::libcurl OpenSSL::Crypto Threads::Threads)

@@ -18,8 +18,8 @@ struct Progress {
   uint64_t total_bytes = 0;
 };
 
-// Called often, on the calling thread, and with done_bytes == total_bytes when an activity ends. It may be empty. It
-// may throw to cancel: the exception reaches the caller, and a download can be resumed.
+// Called often, on the calling thread, and with done_bytes == total_bytes when work on a file ends. It may be
+// empty. It may throw to cancel: the exception reaches the caller, and a download can be resumed.
 using ProgressCallback = std::function<void(const Progress&)>;
 
 struct Settings {

@@ -33,7 +33,7 @@ PartialBlob::PartialBlob(fs::path path, uint64_t total_bytes, std::string name, 
   while (size_bytes_ < kept_bytes) {
     const ssize_t size = read(file_.get(), buffer.data(), buffer.size());
     if (size <= 0) gguf::fail_on_file("read", incomplete(path_));
-    account_for({buffer.data(), static_cast<size_t>(size)}, "Verifying");
+    account_for({buffer.data(), static_cast<size_t>(size)}, "Verifying", kept_bytes);
   }
 }
 
@@ -41,10 +41,10 @@ Digest PartialBlob::new_digest() const {
   return path_.filename().native().size() == Digest::kGitDigits ? Digest::git_blob(total_bytes_) : Digest::sha256();
 }
 
-void PartialBlob::account_for(std::string_view data, std::string_view activity) {
+void PartialBlob::account_for(std::string_view data, std::string_view activity, uint64_t goal_bytes) {
   digest_.add(data);
   size_bytes_ += data.size();
-  if (progress_) progress_({activity, name_, size_bytes_, total_bytes_});
+  if (progress_) progress_({activity, name_, size_bytes_, goal_bytes});
 }
 
 void PartialBlob::append(std::string_view data) {
@@ -52,7 +52,7 @@ void PartialBlob::append(std::string_view data) {
   while (!data.empty()) {
     const ssize_t size = write(file_.get(), data.data(), data.size());
     if (size < 0) gguf::fail_on_file(str("save {} in", name_), path_.parent_path().native());
-    account_for(data.substr(0, size), "Downloading");
+    account_for(data.substr(0, size), "Downloading", total_bytes_);
     data.remove_prefix(size);
   }
 }

@@ -28,7 +28,7 @@ class PartialBlob {
 
  private:
   Digest new_digest() const;
-  void account_for(std::string_view data, std::string_view activity);
+  void account_for(std::string_view data, std::string_view activity, uint64_t goal_bytes);
   [[noreturn]] void discard(std::string_view reason) const;
 
   std::filesystem::path path_;

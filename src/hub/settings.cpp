@@ -8,7 +8,7 @@ namespace basalt::hub {
 namespace {
 
 std::string variable(const char* name, const std::string& fallback = {}) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): the library never sets a variable.
+  const char* value = std::getenv(name);
   return value != nullptr && *value != '\0' ? value : fallback;
 }
 

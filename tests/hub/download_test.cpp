@@ -51,7 +51,6 @@ TEST(Digest, MatchesSha256sumAndGit) {
   EXPECT_EQ(Digest::git_blob(3).add("abc").finish(), "f2ba8f84ab5c1bce84a7b441cb1959cfc7093b7f");
 }
 
-// NOLINTBEGIN(concurrency-mt-unsafe)
 TEST(Settings, FollowTheEnvironment) {
   const ScratchFolder home;
   for (const char* name : {"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN", "HF_TOKEN_PATH"}) unsetenv(name);
@@ -70,7 +69,6 @@ TEST(Settings, FollowTheEnvironment) {
   EXPECT_EQ(Settings::from_environment().token, "hf_given");
   EXPECT_EQ(Settings::from_environment().cache_folder, "elsewhere");
 }
-// NOLINTEND(concurrency-mt-unsafe)
 
 class Download : public testing::Test {
  protected:

@@ -77,6 +77,10 @@ class Config::Keys {
 Config::Config(const std::filesystem::path& folder)
     : root_(Json::read(folder / "config.json")), architecture_(find_architecture(root_["model_type"])) {}
 
+bool Config::is_head_tied() const {
+  return root_["tie_word_embeddings"].flag(false) || root_["text_config"]["tie_word_embeddings"].flag(false);
+}
+
 gguf::Metadata Config::metadata(bool has_draft_layer) const {
   const Config& config = *this;
   if (const Json quantization = config["quantization_config"]) {

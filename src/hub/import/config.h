@@ -18,6 +18,8 @@ class Config {
   // A setting of the text model, which a multimodal checkpoint nests.
   Json operator[](std::string_view key) const { return root_["text_config"][key].otherwise(root_[key]); }
 
+  bool is_head_tied() const;
+
   // All the keys of the architecture, but for those of the n-gram table.
   gguf::Metadata metadata(bool has_draft_layer) const;
   // Those keys, if there is a table. Some of their values are stored as tensors.

@@ -92,7 +92,7 @@ void convert(const std::string& folder, const std::string& output_path, Type typ
   metadata.set("general.file_type", file_type(type));
   metadata.set("general.quantization_version", kQuantizationVersion);
 
-  LazyTensors tensors = lay_out(weights, model::read_geometry(metadata), config["tie_word_embeddings"].flag(false));
+  LazyTensors tensors = lay_out(weights, model::read_geometry(metadata), config.is_head_tied());
   if (const std::vector<float> divisors = config.rope_divisors(); !divisors.empty()) {
     const auto read = [divisors](int64_t, std::span<float> out) {
       std::copy(divisors.begin(), divisors.end(), out.begin());
