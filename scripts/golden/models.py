@@ -118,7 +118,7 @@ def random_tokens(rng: np.random.Generator, count: int, vocabulary: int) -> list
     return [int(token) for token in tokens]
 
 
-class _TieWatch(TorchFunctionMode):
+class _TieWatch(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
     """Finds how close any choice of experts or blocks came to a tie."""
 
     margin = 1.0

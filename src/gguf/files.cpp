@@ -37,18 +37,18 @@ MappedFile::MappedFile(const std::string& path) {
     munmap(address, size);
     fail("{} is a Git LFS pointer; fetch the real file with `git lfs pull`", path);
   }
-  bytes_ = {static_cast<const std::byte*>(address), size};
+  bytes_ = {static_cast<std::byte*>(address), size};
 }
 
 MappedFile::~MappedFile() {
-  if (!bytes_.empty()) munmap(const_cast<std::byte*>(bytes_.data()), bytes_.size());
+  if (!bytes_.empty()) munmap(bytes_.data(), bytes_.size());
 }
 
 void MappedFile::advise(std::span<const std::byte> range, int advice) const {
   const size_t offset = reinterpret_cast<uintptr_t>(range.data()) - reinterpret_cast<uintptr_t>(bytes_.data());
   if (offset >= bytes_.size() || range.size() > bytes_.size() - offset) return;
   const size_t lead = offset % static_cast<size_t>(getpagesize());
-  madvise(const_cast<std::byte*>(range.data() - lead), lead + range.size(), advice);
+  madvise(&bytes_[offset - lead], lead + range.size(), advice);
 }
 
 PendingFile::PendingFile(std::string path) : path_(std::move(path)), partial_path_(path_ + ".partial") {
@@ -68,7 +68,7 @@ PendingFile::PendingFile(std::string path) : path_(std::move(path)), partial_pat
 
 PendingFile::~PendingFile() {
   if (!committed_) unlink(partial_path_.c_str());
-  std::fclose(stream_);
+  static_cast<void>(std::fclose(stream_));  // The data is synced or unwanted.
 }
 
 void PendingFile::write(std::span<const std::byte> data) {

@@ -41,7 +41,7 @@ class MappedFile {
   void advise(std::span<const std::byte> range, int advice) const;
 
  private:
-  std::span<const std::byte> bytes_;
+  std::span<std::byte> bytes_;
 };
 
 // A file that is written as "PATH.partial" and takes its name on `commit`. It is removed if destroyed before that; the

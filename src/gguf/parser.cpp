@@ -1,7 +1,6 @@
 #include "gguf/parser.h"
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
 #include "base/fail.h"
@@ -36,7 +35,7 @@ class Cursor {
   template <class T>
   T number() {
     T value;
-    std::memcpy(&value, take(sizeof value).data(), sizeof value);
+    take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     return value;
   }
 
@@ -46,7 +45,7 @@ class Cursor {
   std::string_view name() {
     const std::string_view text = string();
     const auto is_control = [](unsigned char letter) { return letter < 0x20 || letter == 0x7F; };
-    if (text.empty() || text.size() > kMaxNameBytes || std::any_of(text.begin(), text.end(), is_control)) {
+    if (text.empty() || text.size() > kMaxNameBytes || std::ranges::any_of(text, is_control)) {
       fail("the header is damaged: {} is not a name", quote(text));
     }
     return text;
@@ -126,7 +125,7 @@ void locate_data(std::string_view file, size_t header_bytes, std::vector<std::pa
   // A file with no tensors may end before the padding.
   const size_t data_start = round_up(header_bytes, alignment);
   const std::string_view data = file.substr(std::min(data_start, file.size()));
-  std::sort(offsets.begin(), offsets.end());
+  std::ranges::sort(offsets);
   size_t end = 0;
   for (const auto& [offset, index] : offsets) {
     Tensor& tensor = contents.tensors[index];

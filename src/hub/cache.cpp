@@ -50,7 +50,7 @@ std::vector<fs::path> CachedRepository::snapshots() const {
   std::error_code absent;
   std::vector<fs::path> folders(fs::directory_iterator(folder_ / "snapshots", absent), fs::directory_iterator());
   std::erase_if(folders, [](const fs::path& folder) { return !fs::is_directory(folder); });
-  const auto main = std::find(folders.begin(), folders.end(), snapshot(read_note(folder_ / "refs/main")));
+  const auto main = std::ranges::find(folders, snapshot(read_note(folder_ / "refs/main")));
   if (main != folders.end()) main->swap(folders.front());
   return folders;
 }
@@ -70,7 +70,7 @@ std::vector<std::string> files_under(const fs::path& folder) {
   for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
     if (entry.is_regular_file()) paths.push_back(entry.path().lexically_relative(folder));
   }
-  std::sort(paths.begin(), paths.end());
+  std::ranges::sort(paths);
   return paths;
 }
 

@@ -29,7 +29,7 @@ std::string naming_file_errors(const Function& function) {
 }
 
 bool has_all(const fs::path& folder, const std::vector<std::string>& paths) {
-  return std::all_of(paths.begin(), paths.end(), [&](const std::string& path) { return fs::exists(folder / path); });
+  return std::ranges::all_of(paths, [&](const std::string& path) { return fs::exists(folder / path); });
 }
 
 bool can_import_as(std::string_view quant) {
@@ -83,7 +83,7 @@ class Repository {
   fs::path checkpoint() {
     if (fs::path cached = cached_checkpoint(); !cached.empty()) return cached;
     const std::vector<std::string> files = remote().files();
-    const auto has = [&](std::string_view name) { return std::binary_search(files.begin(), files.end(), name); };
+    const auto has = [&](std::string_view name) { return std::ranges::binary_search(files, name); };
     if (!has(kSingleWeightFile) && !has(kWeightIndexFile)) {
       fail("{} holds no {}{}", cache_.name(), gguf_models(files).empty() ? "GGUF model and no " : "",
            kSingleWeightFile);

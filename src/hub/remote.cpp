@@ -24,7 +24,7 @@ bool stays_inside_folder(std::string_view path) {
   const std::string framed = str("/{}/", path);
   const auto has = [&](std::string_view part) { return framed.find(part) != std::string::npos; };
   const auto is_control = [](unsigned char letter) { return letter < 0x20 || letter == 0x7F; };
-  return !has("//") && !has("/./") && !has("/../") && std::none_of(path.begin(), path.end(), is_control);
+  return !has("//") && !has("/./") && !has("/../") && std::ranges::none_of(path, is_control);
 }
 
 bool is_hash(std::string_view text, size_t digits) { return text.size() == digits && is_word(text); }

@@ -20,7 +20,7 @@ bool is_side_file(std::string_view path) {
 // With one separator around every word, so that F16 is not found in BF16, nor Q4_K in Q4_K_M.
 std::string as_words(std::string_view text) {
   std::string words = str("-{}-", lower_case(text));
-  std::replace_if(words.begin(), words.end(), [](char letter) { return letter == '.' || letter == '/'; }, '-');
+  std::ranges::replace_if(words, [](char letter) { return letter == '.' || letter == '/'; }, '-');
   return words;
 }
 

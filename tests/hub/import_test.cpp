@@ -70,7 +70,7 @@ class ImportOfEach : public Import, public testing::WithParamInterface<std::stri
       errors.push_back(std::isnan(distance) ? INFINITY : distance / length);
     };
     Engine(Model::open(output), {.device = Device::kReference}).compute_logits(tokens, {}, compare);
-    std::sort(errors.begin(), errors.end());
+    std::ranges::sort(errors);
     return errors;
   }
 };
@@ -101,7 +101,8 @@ INSTANTIATE_TEST_SUITE_P(Architectures, ImportOfEach,
                          [](const auto& parameter) { return parameter.param; });
 
 TEST_F(Import, KeepsTheDraftLayer) {
-  for (const auto& [name, block] : {std::pair{"qwen35", 3}, {"qwen4exp", 2}}) {
+  for (const std::string name : {"qwen35", "qwen4exp"}) {
+    const int block = name == "qwen35" ? 3 : 2;
     convert(data_path(name), output, Type::kF32, {});
     const gguf::Model model = gguf::Model::open(output);
     const Safetensors weights(data_path(name));

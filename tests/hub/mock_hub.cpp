@@ -85,6 +85,7 @@ struct MockHub::Servers {
     }
     std::string contents = hub.files.at(request.path.substr(1));
     if (hub.corrupts) contents.back() ^= 1;
+    // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): httplib has no setting for this.
     if (hub.ignores_ranges) const_cast<httplib::Request&>(request).ranges.clear();
     const auto send = [contents, limit = hub.drop_after](size_t offset, size_t size, httplib::DataSink& sink) {
       const bool is_dropped = limit != 0 && limit < size;

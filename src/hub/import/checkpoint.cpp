@@ -23,8 +23,8 @@ std::vector<std::string> weight_files(const fs::path& folder) {
     names.emplace_back(name.string());
   }
   if (names.empty()) index["weight_map"].reject("it should name the files of the tensors");
-  std::sort(names.begin(), names.end());
-  names.erase(std::unique(names.begin(), names.end()), names.end());
+  std::ranges::sort(names);
+  names.erase(std::ranges::unique(names).begin(), names.end());
   return names;
 }
 
@@ -68,7 +68,7 @@ void Safetensors::add_file(const std::string& path) {
       if (length.natural() != 1) tensor.shape.push_back(length.natural());
     }
     if (tensor.shape.empty()) tensor.shape = {1};
-    std::reverse(tensor.shape.begin(), tensor.shape.end());
+    std::ranges::reverse(tensor.shape);
     if (!tensors_.emplace(name, std::move(tensor)).second) fail("{}: another file also has the tensor {}", path, name);
   }
 }

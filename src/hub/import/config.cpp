@@ -132,7 +132,7 @@ double Config::rope_base() const { return rope("rope_theta").real(10000); }
 
 void Config::add_rope(Keys& keys) const {
   const double share = rope("partial_rotary_factor").real(architecture_.starts_with("qwen35") ? 0.25 : 1);
-  if (!(share > 0 && share <= 1)) rope("partial_rotary_factor").reject("it should be a fraction");
+  if (share <= 0 || share > 1) rope("partial_rotary_factor").reject("it should be a fraction");
   keys.set("rope.dimension_count", static_cast<uint32_t>(head_width() * share));
   keys.set("rope.freq_base", static_cast<float>(rope_base()));
 
@@ -208,7 +208,7 @@ void Config::add_hybrid(Keys& keys, uint32_t num_blocks) const {
   keys.set("attention.recurrent_layers", recurrent);
   // Older readers know only this key.
   keys.set("full_attention_interval",
-           static_cast<uint32_t>(std::find(recurrent.begin(), recurrent.end(), false) - recurrent.begin() + 1));
+           static_cast<uint32_t>(std::ranges::find(recurrent, false) - recurrent.begin() + 1));
   if (architecture_ != "qwen4exp") return;
 
   require_text(config["output_gate_type"], "silu", "sigmoid");

@@ -94,9 +94,7 @@ void convert(const std::string& folder, const std::string& output_path, Type typ
 
   LazyTensors tensors = lay_out(weights, model::read_geometry(metadata), config.is_head_tied());
   if (const std::vector<float> divisors = config.rope_divisors(); !divisors.empty()) {
-    const auto read = [divisors](int64_t, std::span<float> out) {
-      std::copy(divisors.begin(), divisors.end(), out.begin());
-    };
+    const auto read = [divisors](int64_t, std::span<float> out) { std::ranges::copy(divisors, out.begin()); };
     tensors[std::string(model::kRopeDivisorsName)] = {"rope_scaling", {std::ssize(divisors)}, read};
   }
   for (const auto& [key, tensor] : tensors) {

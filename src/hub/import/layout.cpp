@@ -80,8 +80,7 @@ constexpr auto kMixerParts = std::to_array<Renaming>({
 constexpr std::string_view kNgramTable = "ple.ple_embedding.ngram_embedding";
 
 std::string_view look_up(std::span<const Renaming> renamings, std::string_view name) {
-  const auto found =
-      std::find_if(renamings.begin(), renamings.end(), [&](const Renaming& r) { return r.from == name; });
+  const auto found = std::ranges::find_if(renamings, [&](const Renaming& r) { return r.from == name; });
   return found == renamings.end() ? "" : found->to;
 }
 
@@ -246,8 +245,8 @@ bool have_same_values(const LazyTensor& first, const LazyTensor& second) {
 }  // namespace
 
 bool has_draft_layer(const Safetensors& weights) {
-  return std::any_of(weights.tensors().begin(), weights.tensors().end(),
-                     [](const auto& entry) { return entry.first.find("mtp.layers.0.") != std::string::npos; });
+  return std::ranges::any_of(weights.tensors(),
+                             [](const auto& entry) { return entry.first.find("mtp.layers.0.") != std::string::npos; });
 }
 
 LazyTensors lay_out(const Safetensors& weights, const model::Geometry& geometry, bool is_head_tied) {

@@ -34,7 +34,7 @@ LazyTensor read_stored(const std::string& name, const StoredTensor& stored) {
 LazyTensor map_values(LazyTensor tensor, float (*function)(float)) {
   tensor.read_row = [read = std::move(tensor.read_row), function](int64_t row, std::span<float> out) {
     read(row, out);
-    std::transform(out.begin(), out.end(), out.begin(), function);
+    std::ranges::transform(out, out.begin(), function);
   };
   return tensor;
 }
@@ -74,7 +74,7 @@ LazyTensor join_rows(std::vector<LazyTensor> parts) {
   }
   LazyTensor joined{parts.front().name, {parts.front().columns(), starts.back()}, {}};
   joined.read_row = [parts = std::move(parts), starts = std::move(starts)](int64_t row, std::span<float> out) {
-    const auto index = std::upper_bound(starts.begin(), starts.end(), row) - starts.begin() - 1;
+    const auto index = std::ranges::upper_bound(starts, row) - starts.begin() - 1;
     parts[index].read_row(row - starts[index], out);
   };
   return joined;

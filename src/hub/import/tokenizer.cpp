@@ -93,7 +93,7 @@ class Vocabulary {
     if (tokens.size() > kMaxListedTokens) setting.reject("it lists too many tokens");
     for (const Json& token : tokens) {
       const int64_t id = find(token["content"].otherwise(token));
-      if (std::find(ids.begin(), ids.end(), id) == ids.end() && id >= 0) ids.push_back(id);
+      if (std::ranges::find(ids, id) == ids.end() && id >= 0) ids.push_back(id);
     }
   }
 
@@ -101,7 +101,7 @@ class Vocabulary {
   // Negative for a token outside the vocabulary, which is how some files say that there is none.
   int64_t find(const Json& token) const {
     if (!token.is_string()) return token.real() >= 0 && token.natural() < std::ssize(tokens_) ? token.natural() : -1;
-    const auto found = std::find(tokens_.begin(), tokens_.end(), token.string());
+    const auto found = std::ranges::find(tokens_, token.string());
     return found == tokens_.end() ? -1 : found - tokens_.begin();
   }
 
@@ -140,7 +140,7 @@ std::vector<std::string> read_merges(const Json& tokenizer) {
 bool adds_bos(const Json& processor) {
   const std::vector<Json> steps = processor["processors"].children();
   const std::vector<Json> pieces = processor["single"].children();
-  return std::any_of(steps.begin(), steps.end(), adds_bos) || (!pieces.empty() && pieces.front()["SpecialToken"]);
+  return std::ranges::any_of(steps, adds_bos) || (!pieces.empty() && pieces.front()["SpecialToken"]);
 }
 
 std::string read_chat_template(const std::filesystem::path& folder, const Json& settings) {
