@@ -63,15 +63,15 @@ struct Contents {
   auto operator<=>(const Contents&) const = default;
 };
 
-// Matrices about keep the size of their input. What layers add to the residual has a part that all tokens share, which
-// would send them to the same experts; the embedding is large enough to outweigh it.
+// What layers add to the residual has a part that all tokens share, which would send them to the same experts. So
+// matrices are small, and the embedding is large enough to outweigh that part after all the layers.
 Contents contents_of(const gguf::Tensor& tensor) {
   const Type type = tensor.view.type;
-  if (tensor.name == kEmbeddingName) return {type, 16};
+  if (tensor.name == kEmbeddingName) return {type, 32};
   if (tensor.name.ends_with("conv1d.weight")) return {type, 0.25F};
   if (tensor.name.ends_with("ssm_a")) return {type, -0.5F, true};
   if (tensor.name.find("norm") != std::string::npos) return {type, 1, true};
-  return {type, 0.02F};
+  return {type, 0.01F};
 }
 
 // On huge pages, because faulting in small ones takes longer than filling them.

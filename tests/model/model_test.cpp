@@ -128,7 +128,7 @@ TEST(Synth, TokensSpreadOverTheExperts) {
   backend->compile({kTokens, Phase::kPrompt, allocator.take<int32_t>(1)}, pass.finish())->run();
 
   const std::span residual(activations.residual, static_cast<size_t>(kTokens) * geometry.width);
-  EXPECT_TRUE(std::ranges::all_of(residual, [](float value) { return std::abs(value) < 100; }));
+  EXPECT_TRUE(std::ranges::all_of(residual, [](float value) { return std::abs(value) < 250; }));
   const std::span routes(activations.routes.experts, static_cast<size_t>(kTokens) * geometry.experts_per_token);
   const int fair_share = static_cast<int>(routes.size()) / kExperts;
   for (int expert = 0; expert < kExperts; ++expert) {
