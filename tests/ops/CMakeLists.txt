@@ -6,4 +6,4 @@ target_include_directories(basalt_parity PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_compile_options(basalt_parity PRIVATE -O1)
 target_link_libraries(basalt_parity PUBLIC basalt_backends GTest::gtest)
 
-basalt_test(ops SOURCES devices.cpp LINK basalt_parity)
+basalt_test(ops SOURCES devices.cpp rig_test.cpp LINK basalt_parity)

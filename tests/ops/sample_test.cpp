@@ -46,8 +46,13 @@ std::vector<float> shaped_logits(Rig& rig, int size, std::string_view shape) {
   return logits;
 }
 
+struct NamedRule {
+  std::string name;
+  SamplingRule rule;
+};
+
 TEST_P(Parity, Sample) {
-  const std::vector<std::pair<std::string, SamplingRule>> rules = {
+  const std::vector<NamedRule> rules = {
       {"greedy", {}},
       {"greedy with penalties", {.repeat_penalty = 1.3F, .presence_penalty = 0.5F, .frequency_penalty = 0.7F}},
       {"temperature", {.temperature = 0.7F, .seed = 1}},
