@@ -16,9 +16,7 @@ endif()
 
 # Each folder uses only those before it.
 foreach(folder src/base src/formats src/gguf src/ops src/backends src/model src/text src/engine src/hub apps)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
+  add_subdirectory(${folder})
 endforeach()
 if(BASALT_TESTS)
   file(GLOB test_lists CONFIGURE_DEPENDS tests/*/CMakeLists.txt)

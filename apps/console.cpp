@@ -104,9 +104,9 @@ std::string format_count(uint64_t count) {
 }
 
 InterruptFlag::InterruptFlag() {
-  raised_ = false;
+  current_ = this;
   struct sigaction action = {};
-  action.sa_handler = [](int /*signal*/) { raised_ = true; };
+  action.sa_handler = [](int /*signal*/) { current_.load()->raised_ = true; };
   action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
   sigaction(SIGINT, &action, &previous_);
 }

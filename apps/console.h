@@ -36,7 +36,9 @@ class InterruptFlag {
   const std::atomic<bool>& raised() const { return raised_; }
 
  private:
-  static inline std::atomic<bool> raised_;
+  static inline std::atomic<InterruptFlag*> current_;
+
+  std::atomic<bool> raised_ = false;
   struct sigaction previous_ = {};
 };
 

@@ -48,15 +48,21 @@ double time_calls(const std::function<void()>& start, const std::function<void()
   return median(samples);
 }
 
-// Searches host memory for a byte that it lacks, on all threads.
-void scan(const std::byte* memory, size_t size, size_t num_threads) {
-  std::vector<std::jthread> threads;
-  threads.reserve(num_threads);
-  for (size_t i = 0; i < num_threads; ++i) {
-    threads.emplace_back([=] {
-      [[maybe_unused]] const void* volatile found = std::memchr(memory + size / num_threads * i, 0, size / num_threads);
-    });
+// Reads a byte of every cache line. One core needs several streams to keep the memory busy.
+void touch_lines(std::span<const std::byte> memory) {
+  constexpr size_t kLineBytes = 64;
+  constexpr size_t kStreams = 8;
+  const volatile std::byte* bytes = memory.data();
+  const size_t stream_bytes = memory.size() / kStreams;
+  for (size_t offset = 0; offset < stream_bytes; offset += kLineBytes) {
+    for (size_t stream = 0; stream < kStreams; ++stream) static_cast<void>(bytes[stream * stream_bytes + offset]);
   }
+}
+
+void scan(const std::byte* memory, size_t size, size_t num_threads) {
+  std::vector<std::jthread> threads(num_threads);
+  const size_t share = size / num_threads;
+  for (size_t i = 0; i < num_threads; ++i) threads[i] = std::jthread(touch_lines, std::span(memory + i * share, share));
 }
 
 class KernelBench {
@@ -103,7 +109,7 @@ class KernelBench {
     backend_->read(position_.get(), {&byte, 1});
   }
 
-  // The memory's speed by the system's own routines, which owe nothing to the kernels under test.
+  // The memory's speed with no arithmetic and none of the kernels under test: a GPU's fill, or the CPU's plain read.
   double measure_limit() const {
     const Buffer memory = backend_->allocate(kRotationBytes);
     if (on_gpu_)

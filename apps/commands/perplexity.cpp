@@ -32,6 +32,7 @@ void perplexity(const Arguments& arguments) {
   const std::vector<int32_t> tokens = model.tokenize(arguments.text.read());
   const std::vector<int32_t> bos = model.tokenize("");
   const int size = arguments.chunk_size;
+  const int first_scored = size / 2;
   size_t num_chunks = tokens.size() / size;
   if (num_chunks == 0) fail("the text has {} tokens, and one chunk needs {}; -c sets its size", tokens.size(), size);
   if (arguments.max_chunks > 0) num_chunks = std::min<size_t>(num_chunks, arguments.max_chunks);
@@ -44,14 +45,14 @@ void perplexity(const Arguments& arguments) {
     const auto chunk = std::span(tokens).subspan(index * size, size);
     std::vector<int32_t> input(chunk.begin(), chunk.end() - 1);
     std::ranges::copy(bos, input.begin());
-    engine.compute_logits(input, {.first_position = size / 2}, [&](int position, std::span<const float> logits) {
+    engine.compute_logits(input, {.first_position = first_scored}, [&](int position, std::span<const float> logits) {
       const double value = surprise(logits, chunk[position + 1]);
       if (!std::isfinite(value)) fail("the logits of token {} are not finite", index * size + position);
       sum += value;
       sum_of_squares += value * value;
     });
   }
-  const auto count = static_cast<double>(num_chunks * (size - 1 - size / 2));
+  const auto count = static_cast<double>(num_chunks * (size - 1 - first_scored));
   const double mean = sum / count;
   const double standard_error = std::sqrt(std::max(0.0, sum_of_squares / count - mean * mean) / (count - 1));
   print(str("perplexity {:.4f} +/- {:.4f} over {:.0f} tokens in {} chunks of {}\n", std::exp(mean),

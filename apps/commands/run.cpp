@@ -11,8 +11,7 @@ namespace basalt::app {
 namespace {
 
 constexpr auto kDefaultModel = "HuggingFaceTB/SmolLM2-135M-Instruct";
-constexpr auto kChatHelp =
-    "Ctrl-C stops a reply, and Ctrl-D or /exit leaves. /clear starts afresh. End a line with \\ to add another.";
+constexpr auto kChatHelp = "Ctrl-C stops a reply, Ctrl-D leaves, /clear starts afresh, \\ continues a line.";
 
 struct Arguments {
   ModelOptions model;
