@@ -2,6 +2,8 @@
 
 // The one list of formats, and the way from a run-time Type to its struct.
 
+#include <tuple>
+
 #include "formats/floats.h"
 #include "formats/iq1_m.h"
 #include "formats/iq1_s.h"
@@ -28,6 +30,10 @@ namespace basalt {
 
 template <class... Format>
 struct FormatList {
+  static constexpr int kSize = sizeof...(Format);
+  template <int kIndex>
+  using At = std::tuple_element_t<kIndex, std::tuple<Format...>>;
+
   // Calls `body.template operator()<Format>()` for every format.
   template <class Body>
   static constexpr void for_each(Body&& body) {

@@ -25,6 +25,17 @@ class Program {
 
   // May return before the work is done. Allocates nothing.
   virtual void run() = 0;
+
+  // For people: what the back end chose for its first operation, if there was anything to choose.
+  virtual std::string plan() const { return {}; }
+};
+
+// A choice that changes how fast a back end runs, and never a bit of its results. It affects later programs.
+struct Knob {
+  std::string_view name;
+  Phase phase;
+  std::vector<int> choices;
+  int* value;
 };
 
 // One device: its memory, its layout of weights, and its version of every operation. Programs and copies take effect
@@ -40,6 +51,8 @@ class Backend {
 
   // For people: "NVIDIA H100 80GB HBM3", "CPU, AVX2, 8 threads".
   virtual std::string description() const = 0;
+
+  virtual std::vector<Knob> knobs() { return {}; }
 
   // For planning memory: what can still be allocated, what `load` will take, and the size of a number in a cache.
   virtual size_t available_bytes() const = 0;

@@ -11,7 +11,8 @@ namespace basalt {
 //     S    += k (sigmoid(beta[j]) * (v - S^T k))^T        with q and k of key head j mod num_key_heads
 //     out_j = rms(S^T q / sqrt(head_width)) * gate(z_j)
 //
-// All in float32. Heads are 32, 64 or 128 wide, and the convolution has 2 to kMaxTaps taps.
+// State and sums are float32; a prompt may round the operands of its products to 11 bits. Heads are 32, 64 or 128 wide,
+// and the convolution has 2 to kMaxTaps taps.
 struct DeltaRule {
   static constexpr int kMaxTaps = 4;
 

@@ -18,7 +18,7 @@ struct Embed {
 // 32 wide; a matrix has any number of rows. Any finite input whose result is finite gives a finite result.
 //
 // Precision: at least 8-bit activations with a float scale for every 32, and at least 11 bits for float matrices.
-// Decoding with a quantized matrix follows ops/arithmetic.h to the bit, from the normalized input on.
+// Decoding with a quantized matrix follows ops/arithmetic.h to the bit, if the input has no norm.
 struct Project {
   static constexpr int kMaxProjections = 6;
 

@@ -1,0 +1,24 @@
+#pragma once
+
+// The operations of src/ops as kernels. Each function adds its operation's kernels to a queue.
+
+#include "backends/cuda/queue.h"
+#include "ops/backend.h"
+
+namespace basalt::cuda {
+
+void enqueue(Queue& queue, const Step& step, const Embed& op);
+void enqueue(Queue& queue, const Step& step, const Project& op);
+void enqueue(Queue& queue, const Step& step, const Route& op);
+void enqueue(Queue& queue, const Step& step, const FeedForward& op);
+void enqueue(Queue& queue, const Step& step, const MixStreams& op);
+void enqueue(Queue& queue, const Step& step, const AddNgrams& op);
+void enqueue(Queue& queue, const Step& step, const DeltaRule& op);
+void enqueue(Queue& queue, const Step& step, const SelectBlocks& op);
+void enqueue(Queue& queue, const Step& step, const Attend& op);
+void enqueue(Queue& queue, const Step& step, const Sample& op);
+
+// All of them in order, fused where neighbours allow it.
+void enqueue(Queue& queue, const Step& step, std::span<const Operation> operations);
+
+}  // namespace basalt::cuda

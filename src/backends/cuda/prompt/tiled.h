@@ -1,0 +1,76 @@
+#pragma once
+
+// The prompt's product: tiles of up to 128 fp16 activation rows times packed weights that are decoded in registers.
+
+#include "backends/cuda/products.h"
+
+namespace basalt::cuda::prompt {
+
+inline constexpr int kTileTokens = 128;
+inline constexpr int kSlotBytes = kStepColumns * sizeof(uint16_t);
+inline constexpr int kSlotAlignment = 8;  // A tile starts on a multiple of this.
+
+// Activation rows in fp16, each in a *slot* and under its own power of two, so that no value overflows.
+//
+// The data is [step][slot][64 values], so that a tile's step is one copy. Within a unit, 16-byte chunk c holds pair c
+// of each of the four octets, which is the order in which a lane's own weights meet them in two tensor-core products.
+// Chunks are then permuted by xor with slot % 8, which spreads a column of chunks over the banks.
+struct HalfRows {
+  std::byte* data = nullptr;
+  float* scales = nullptr;  // What to multiply a slot's results by.
+  int num_slots = 0;
+
+  static HalfRows in_scratch(Queue& queue, int num_slots, int width) {
+    return {queue.scratch<std::byte>(static_cast<size_t>(ceil_div(width, kStepColumns)) * num_slots * kSlotBytes),
+            queue.scratch<float>(num_slots), num_slots};
+  }
+
+  constexpr std::byte* at(int step, int slot) const {
+    return data + (static_cast<size_t>(step) * num_slots + slot) * kSlotBytes;
+  }
+};
+
+// Which slots the rows go to.
+struct Placement {
+  int num_rows = 0;  // Of each stream.
+  // Row r has `copies` slots, listed from slots[r * copies]. Without a list, stream c of token t has slot
+  // c * stream_slots + t.
+  const int32_t* slots = nullptr;
+  int copies = 1;
+  int num_streams = 1;
+  int stream_slots = 0;
+  bool in_place = false;  // Whether a listed slot is also the number of its source row.
+};
+
+template <class Rows>
+void convert(Queue& queue, const Rows& rows, const Placement& placement, const HalfRows& out);
+
+// Consecutive slots that meet one matrix of a stack.
+struct TokenTile {
+  int matrix;
+  int first_slot;
+  int size;  // 0 for an unused entry.
+};
+
+struct TokenTiles {
+  const TokenTile* list = nullptr;  // A result's token is then its slot.
+  int count = 0;
+  // Without a list, tiles cover the tokens of a target's stream in order.
+  int num_tokens = 0;
+  int stream_slots = 0;
+};
+
+void multiply(Queue& queue, const HalfRows& input, const TokenTiles& tiles, std::span<const Target> targets);
+
+// Converts rows, in order, and multiplies them.
+template <class Rows>
+void project_rows(Queue& queue, int num_tokens, const Rows& rows, int num_streams, std::span<const Target> targets) {
+  const int stream_slots = round_up(num_tokens, kSlotAlignment);
+  const HalfRows input = HalfRows::in_scratch(queue, num_streams * stream_slots, rows.width);
+  convert(queue, rows, {.num_rows = num_tokens, .num_streams = num_streams, .stream_slots = stream_slots}, input);
+  multiply(queue, input,
+           {.count = ceil_div(num_tokens, kTileTokens), .num_tokens = num_tokens, .stream_slots = stream_slots},
+           targets);
+}
+
+}  // namespace basalt::cuda::prompt

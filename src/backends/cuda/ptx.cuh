@@ -1,0 +1,257 @@
+#pragma once
+
+// The instructions that CUDA C++ has no word for. Those of sm_90 do nothing, or have a fallback, before it.
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+
+#define BASALT_DEVICE __device__ __forceinline__
+
+namespace basalt::cuda {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
+
+BASALT_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
+// The same, but the compiler computes nothing from it ahead of this point, to be held in registers.
+BASALT_DEVICE int fresh_lane_index() {
+  int lane = lane_index();
+  asm volatile("" : "+r"(lane));
+  __builtin_assume(lane >= 0 && lane < kWarpSize);
+  return lane;
+}
+BASALT_DEVICE int warp_index() { return threadIdx.x / kWarpSize; }
+// The same for a converged warp, in a way that shows the compiler that all lanes agree: what follows from it then takes
+// no vector registers and no care for divergence.
+BASALT_DEVICE int uniform_warp_index() { return __shfl_sync(kAllLanes, warp_index(), 0); }
+BASALT_DEVICE int num_warps() { return blockDim.x / kWarpSize; }
+
+BASALT_DEVICE std::byte* dynamic_shared() {
+  extern __shared__ __align__(1024) std::byte memory[];
+  return memory;
+}
+
+BASALT_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+template <class T>
+BASALT_DEVICE T& at(void* pointer) {
+  return *static_cast<T*>(pointer);
+}
+template <class T>
+BASALT_DEVICE const T& at(const void* pointer) {
+  return *static_cast<const T*>(pointer);
+}
+
+BASALT_DEVICE uint32_t bits_of(half2 pair) { return at<uint32_t>(&pair); }
+BASALT_DEVICE uint32_t bits_of(nv_bfloat162 pair) { return at<uint32_t>(&pair); }
+BASALT_DEVICE half2 as_half2(uint32_t bits) { return at<half2>(&bits); }
+BASALT_DEVICE float2 widen_bfloats(uint32_t bits) {
+  return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xFFFF0000)};
+}
+
+BASALT_DEVICE int exponent_of(float magnitude) { return static_cast<int>(__float_as_uint(magnitude) >> 23) - 127; }
+BASALT_DEVICE float power_of_two(int exponent) { return __uint_as_float((127 + exponent) << 23); }
+
+// Each nibble of `selector` picks one of the eight bytes; with its top bit set, that byte's sign fills the result byte.
+BASALT_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
+BASALT_DEVICE float max_or_nan(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+BASALT_DEVICE float quick_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// Ordering between kernels. The next kernel starts once every block of this one has allowed it.
+
+BASALT_DEVICE void allow_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+BASALT_DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The next kernel is let in only now, when the one before has left every multiprocessor. Any earlier, its blocks would
+// take places as they fell free, often two on one multiprocessor, which doubles its time.
+BASALT_DEVICE void take_turn() {
+  await_earlier_kernels();
+  allow_next_kernel();
+}
+
+// Clusters.
+
+BASALT_DEVICE void sync_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+// Waits until all the cluster's blocks have started, and orders no memory.
+BASALT_DEVICE void await_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+// The same place in the shared memory of the cluster's first block.
+template <class T>
+BASALT_DEVICE T* in_first_block(T* pointer) {
+#if __CUDA_ARCH__ >= 900
+  return static_cast<T*>(__cluster_map_shared_rank(pointer, 0));
+#else
+  return pointer;
+#endif
+}
+
+// Copies to shared memory.
+
+BASALT_DEVICE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
+
+BASALT_DEVICE void copy_16_async(void* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+BASALT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPendingGroups>
+BASALT_DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPendingGroups) : "memory");
+}
+
+// Orders this thread's earlier use of shared memory before later bulk copies.
+BASALT_DEVICE void fence_bulk_copies() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+// A barrier in shared memory whose phases alternate between even and odd.
+class Barrier {
+ public:
+  BASALT_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+
+  // For a barrier whose phases `copy` completes.
+  BASALT_DEVICE void init_for_copies(bool bulk) {
+    init(bulk ? 1 : kWarpSize);
+    fence_bulk_copies();
+  }
+
+  BASALT_DEVICE void arrive() {
+    asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(shared_address(this)) : "memory");
+  }
+
+  BASALT_DEVICE void wait(int parity) {
+    uint32_t done;
+    do {
+#if __CUDA_ARCH__ >= 900
+      asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+#else
+      asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+#endif
+                   : "=r"(done)
+                   : "r"(shared_address(this)), "r"(parity)
+                   : "memory");
+    } while (done == 0);
+  }
+
+  // A whole warp starts a copy of a multiple of 16 bytes, whose end completes the phase. Data that is `read_once` is
+  // the first to leave the L2 cache.
+  BASALT_DEVICE void copy(std::byte* to, const std::byte* from, int size_bytes, bool bulk, bool read_once) {
+#if __CUDA_ARCH__ >= 900
+    if (bulk) {
+      if (lane_index() != 0) return;
+      uint64_t policy;
+      if (read_once) {
+        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+      } else {
+        asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+      }
+      asm volatile(
+          "mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;"
+          "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+              "r"(shared_address(to)),
+          "l"(from), "r"(size_bytes), "r"(shared_address(this)), "l"(policy)
+          : "memory");
+      return;
+    }
+#endif
+#pragma unroll 1
+    for (int i = lane_index() * 16; i < size_bytes; i += kWarpSize * 16) copy_16_async(to + i, from + i);
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+ private:
+  uint64_t state_;
+};
+
+// Tensor cores. With g = lane / 4 and t = lane % 4, a lane holds rows g (a.x, a.z) and g + 8 (a.y, a.w) of A, column g
+// of B, and of the result columns 2t and 2t + 1 of row g (entries 0 and 1) and of row g + 8 (entries 2 and 3).
+
+struct IntSums {
+  int at[4];
+};
+
+template <bool kSignedA>
+BASALT_DEVICE IntSums mma_int8(uint4 a, uint2 b) {
+  IntSums c;
+#define BASALT_MMA(type)                                                                                        \
+  asm("mma.sync.aligned.m16n8k32.row.col.s32." type ".s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {0,0,0,0};" \
+      : "=r"(c.at[0]), "=r"(c.at[1]), "=r"(c.at[2]), "=r"(c.at[3])                                              \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
+  if constexpr (kSignedA) {
+    BASALT_MMA("s8");
+  } else {
+    BASALT_MMA("u8");
+  }
+#undef BASALT_MMA
+  return c;
+}
+
+#define BASALT_MMA(types)                                                                                         \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." types ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                            \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
+BASALT_DEVICE void mma_half(float* c, uint4 a, uint32_t b0, uint32_t b1) { BASALT_MMA("f16.f16"); }
+BASALT_DEVICE void mma_bfloat(float* c, uint4 a, uint32_t b0, uint32_t b1) { BASALT_MMA("bf16.bf16"); }
+#undef BASALT_MMA
+
+// Four 8 x 8 matrices of 16-bit numbers. Lane i gives the address of row i % 8 of matrix i / 8.
+BASALT_DEVICE uint4 load_matrices(const void* row) {
+  uint4 r;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return r;
+}
+
+BASALT_DEVICE uint4 load_matrices_transposed(const void* row) {
+  uint4 r;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return r;
+}
+
+}  // namespace basalt::cuda

@@ -1,0 +1,68 @@
+#include "backends/cuda/queue.h"
+
+#include <algorithm>
+#include <mutex>
+#include <set>
+
+#include "base/portable.h"
+
+namespace basalt::cuda {
+namespace {
+
+constexpr size_t kScratchAlignment = 256;
+
+// Lets a kernel use all the shared memory. Kernels that differ in this cannot share a multiprocessor, so all get it.
+void configure_once(const void* kernel, const Device& device) {
+  static std::mutex mutex;
+  static std::set<std::pair<int, const void*>> configured;
+  int index = 0;
+  check(cudaGetDevice(&index), "find a GPU");
+  const std::scoped_lock lock(mutex);
+  if (configured.contains({index, kernel})) return;
+
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
+  const int dynamic_bytes = device.shared_bytes_per_block() - static_cast<int>(attributes.sharedSizeBytes);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes), "set up a kernel");
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
+        "set up a kernel");
+  configured.emplace(index, kernel);
+}
+
+}  // namespace
+
+Queue Queue::rehearsal(const Device& device, const Tuning& tuning) {
+  alignas(kScratchAlignment) static std::byte never_used;
+  Queue queue(device, tuning, nullptr, &never_used);
+  queue.rehearsing_ = true;
+  return queue;
+}
+
+std::byte* Queue::take_scratch(size_t size_bytes) {
+  std::byte* memory = rehearsing_ ? scratch_ : scratch_ + used_bytes_;
+  used_bytes_ += round_up(size_bytes, kScratchAlignment);
+  peak_bytes_ = std::max(peak_bytes_, used_bytes_);
+  return memory;
+}
+
+void Queue::launch_untyped(const void* kernel, const Grid& grid, const void* parameters) {
+  configure_once(kernel, device_);
+  if (rehearsing_) return rehearsed_grids_.push_back(grid);
+
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (device_.modern()) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster_size > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster_size), 1, 1};
+  }
+  const cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads), static_cast<size_t>(grid.shared_bytes),
+                                  stream_,     attributes.data(),  count};
+  void* argument = const_cast<void*>(parameters);
+  check(cudaLaunchKernelExC(&config, kernel, &argument), "launch a kernel");
+}
+
+}  // namespace basalt::cuda

@@ -1,0 +1,57 @@
+#pragma once
+
+// Hopper's warpgroup product: four warps multiply their 16 x 16 fp16 fragments of A, laid out as for mma_half, by
+// kColumns columns of B in shared memory. A warp's sums are those of kColumns / 8 calls of mma_half, in order.
+
+#include "backends/cuda/ptx.cuh"
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+namespace basalt::cuda::wgmma {
+
+// B has 128 bytes for each column, whose 16-byte chunks are permuted by xor with column % 8. It starts on a multiple
+// of 1,024 bytes; an offset of 32 bytes selects the next 16 rows.
+BASALT_DEVICE uint64_t describe(const std::byte* b) {
+  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+  constexpr uint64_t kStrideOf8Columns = uint64_t{1024 >> 4} << 32;
+  return kSwizzle128 | kStrideOf8Columns | 1 << 16 | (shared_address(b) & 0x3FFFF) >> 4;
+}
+
+BASALT_DEVICE void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+BASALT_DEVICE void finish() {
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+}
+
+// Keeps the compiler from moving the use of a register across `begin` or `finish`.
+BASALT_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+BASALT_DEVICE void pin(uint4& a) { asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w)::"memory"); }
+
+// clang-format off
+#define BASALT_SUMS4(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
+#define BASALT_SUMS16(i) BASALT_SUMS4(i), BASALT_SUMS4(i + 4), BASALT_SUMS4(i + 8), BASALT_SUMS4(i + 12)
+#define BASALT_FIRST16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define BASALT_FIRST32 BASALT_FIRST16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define BASALT_FIRST48 BASALT_FIRST32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define BASALT_FIRST64 BASALT_FIRST48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define BASALT_WGMMA(columns, sums, operands, ...)                                                                \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.f16.f16 {" sums "}, " operands ", 1, 1, 1, 0;" \
+               : __VA_ARGS__ : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
+
+template <int kColumns>
+BASALT_DEVICE void multiply(float* c, uint4 a, uint64_t b) {
+  if constexpr (kColumns == 32) {
+    BASALT_WGMMA(32, BASALT_FIRST16, "{%16,%17,%18,%19}, %20", BASALT_SUMS16(0));
+  } else if constexpr (kColumns == 64) {
+    BASALT_WGMMA(64, BASALT_FIRST32, "{%32,%33,%34,%35}, %36", BASALT_SUMS16(0), BASALT_SUMS16(16));
+  } else if constexpr (kColumns == 96) {
+    BASALT_WGMMA(96, BASALT_FIRST48, "{%48,%49,%50,%51}, %52", BASALT_SUMS16(0), BASALT_SUMS16(16), BASALT_SUMS16(32));
+  } else {
+    static_assert(kColumns == 128);
+    BASALT_WGMMA(128, BASALT_FIRST64, "{%64,%65,%66,%67}, %68", BASALT_SUMS16(0), BASALT_SUMS16(16), BASALT_SUMS16(32),
+                 BASALT_SUMS16(48));
+  }
+}
+// clang-format on
+
+}  // namespace basalt::cuda::wgmma
+#endif
