@@ -88,10 +88,16 @@ void Parity::check(const Case& test_case, const Rig::Problem& problem) {
   const Schedule whole = {prompt(num_tokens)};
   const Schedule mixed = within(num_tokens, {prompt(1), prompt(17), decoding(3), prompt(2), decoding(1), prompt(130),
                                              decoding(8), prompt(num_tokens)});
+  const auto far_after_prompt = [&](Results got) {
+    if (GetParam().rounds_prompts) {
+      for (Result& result : got) result.tolerance = std::max(result.tolerance, result.rounded_prompt_tolerance);
+    }
+    return far_from(got, expected);
+  };
   Results first;
-  const bool reads = stage(describe(whole), [&] { return far_from(first = rig->run(whole), expected); }) &&
+  const bool reads = stage(describe(whole), [&] { return far_after_prompt(first = rig->run(whole)); }) &&
                      stage(" prompt again", [&] { return differs_from(rig->run(whole), first); });
-  if (decodes && reads) stage(describe(mixed), [&] { return far_from(rig->run(mixed), expected); });
+  if (decodes && reads) stage(describe(mixed), [&] { return far_after_prompt(rig->run(mixed)); });
 }
 
 }  // namespace basalt::parity

@@ -14,6 +14,8 @@ struct Device {
   std::string name;
   // Called for each test. Null skips it.
   std::function<std::unique_ptr<Backend>()> make;
+  // Whether a prompt's delta rule runs on fp16 tensor cores, as its contract allows.
+  bool rounds_prompts = false;
 
   friend std::ostream& operator<<(std::ostream& out, const Device& device) { return out << device.name; }
 };

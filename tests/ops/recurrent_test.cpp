@@ -8,6 +8,7 @@ namespace basalt::parity {
 namespace {
 
 constexpr double kFloat32Tolerance = 5e-5;
+constexpr double kHalfTolerance = 2e-3;  // A few roundings to 11 bits.
 
 Rig::Problem delta_rule(const DeltaRule& shape, bool with_nan = false) {
   return [=](Rig& rig) -> std::vector<Operation> {
@@ -31,7 +32,8 @@ Rig::Problem delta_rule(const DeltaRule& shape, bool with_nan = false) {
     op.alpha = rig.input(alpha);
     op.beta = rig.input(rig.random_rows(op.num_value_heads, 2));
     op.state = rig.state(op.state_size());
-    op.out = rig.output({"out", width, kFloat32Tolerance});
+    op.out = rig.output(
+        {.name = "out", .width = width, .tolerance = kFloat32Tolerance, .rounded_prompt_tolerance = kHalfTolerance});
     return {op};
   };
 }

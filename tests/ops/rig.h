@@ -36,7 +36,8 @@ struct Result {
   int width = 0;
   double tolerance = 0;
   Kind kind = Kind::kNumbers;
-  int block_size = 0;  // Of kBlocks, whose unspecified entries read as -1.
+  int block_size = 0;                   // Of kBlocks, whose unspecified entries read as -1.
+  double rounded_prompt_tolerance = 0;  // Replaces a smaller `tolerance` after a prompt on a Device that rounds them.
   std::vector<uint32_t> words = {};
 
   int num_tokens() const { return static_cast<int>(words.size() / width); }
