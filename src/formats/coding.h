@@ -50,6 +50,7 @@ struct Coding {
   int exponent = 0;
   int largest = 0;          // With a codebook, the largest magnitude of an integer.
   bool even_signs = false;  // Of every 8 weights of a signed grid, an even number are negative.
+  bool one_nudge = false;   // The codes of a unit of a nudged grid all have the same top bit.
 
   constexpr int units_per_block() const { return block_size / kUnitSize; }
   constexpr int codes_per_unit() const { return kUnitSize / code_width; }

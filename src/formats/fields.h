@@ -2,12 +2,17 @@
 
 // Bit fields that several formats lay out alike.
 
+#include <bit>
+
 #include "formats/coding.h"
 
 namespace basalt::formats {
 
 template <size_t kCount>
 using Bytes = std::array<uint8_t, kCount>;
+
+// A unit's codes, four to a little-endian word.
+using CodeWords = std::array<uint32_t, kUnitSize / 4>;
 
 // Field `index` of the `kBits`-bit fields that fill `bytes` from the lowest bit up.
 template <int kBits>
@@ -32,7 +37,10 @@ BASALT_PORTABLE constexpr void read_nibbles(const uint8_t* bytes, Unit& unit) {
 // Gives code i bit i of the word at `bytes` as its fifth bit.
 BASALT_PORTABLE constexpr void add_fifth_bits(const uint8_t* bytes, Unit& unit) {
   const uint32_t bits = word_at(bytes);
-  for (int i = 0; i < kUnitSize; ++i) unit.codes[i] |= (bits >> i & 1) << 4;
+  auto words = std::bit_cast<CodeWords>(unit.codes);
+  // The product holds copies of four bits, 7 places apart, so each byte has another of them as its fifth.
+  for (int i = 0; i < kUnitSize / 4; ++i) words[i] |= (bits >> 4 * i & 15) * 0x02040810 & 0x10101010;
+  unit.codes = std::bit_cast<Bytes<kUnitSize>>(words);
 }
 
 // The K formats deal units over runs of 32 bytes: byte i of a run holds `kBits` bits of code i for each of several

@@ -16,7 +16,8 @@ struct IQ1_S {
                                      .code_width = 8,
                                      .scales = Scales::kOddNibbles,
                                      .exponent = 3,
-                                     .largest = 9};
+                                     .largest = 9,
+                                     .one_nudge = true};
   static constexpr const auto& kCodebook = kIq1Grid;
 
   Half d;

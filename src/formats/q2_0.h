@@ -16,7 +16,12 @@ struct Q2_0 {
   BASALT_PORTABLE Unit unit(int index) const {
     Unit result;
     result.d = d;
-    for (int i = 0; i < kUnitSize; ++i) result.codes[i] = field<2>(codes.data(), index * kUnitSize + i);
+    CodeWords words = {};
+    for (int i = 0; i < kUnitSize / 4; ++i) {
+      const uint32_t pairs = codes[index * kUnitSize / 4 + i] * 0x1001U;
+      words[i] = (pairs | pairs << 6) & 0x03030303;
+    }
+    result.codes = std::bit_cast<Bytes<kUnitSize>>(words);
     return result;
   }
 };

@@ -7,7 +7,40 @@ namespace {
 
 using Role = TensorSpec::Role;
 
-Backend::Use use_of(Role role) { return role == Role::kEmbedding ? Backend::Use::kLookup : Backend::Use::kProduct; }
+using Use = Backend::Use;
+
+// Resident weights may take this much of their size in the file.
+constexpr double kMostGrowth = 1.08;
+
+struct Plan {
+  std::map<std::string, Use> uses;  // Of the matrices.
+  size_t size_bytes = 0;
+};
+
+// Every token reads the dense matrices, so they get whatever room is left.
+Plan plan_weights(const Checkpoint& checkpoint, const Backend& backend) {
+  Plan plan;
+  size_t file_bytes = 0;
+  for (const auto& [name, tensor] : checkpoint.tensors()) {
+    if (tensor.role == Role::kHost) continue;
+    file_bytes += tensor.view.size_bytes();
+    if (tensor.role == Role::kFloats) {
+      plan.size_bytes += tensor.view.columns * tensor.view.rows * sizeof(float);
+    } else {
+      const Use use = plan.uses[name] = tensor.role == Role::kEmbedding ? Use::kLookup : Use::kProduct;
+      plan.size_bytes += backend.matrix_bytes(tensor.view, use);
+    }
+  }
+  for (const auto& [name, tensor] : checkpoint.tensors()) {
+    if (tensor.role != Role::kMatrix) continue;
+    const size_t grown = plan.size_bytes - backend.matrix_bytes(tensor.view, Use::kProduct) +
+                         backend.matrix_bytes(tensor.view, Use::kRoomyProduct);
+    if (static_cast<double>(grown) > kMostGrowth * static_cast<double>(file_bytes)) continue;
+    plan.uses[name] = Use::kRoomyProduct;
+    plan.size_bytes = grown;
+  }
+  return plan;
+}
 
 std::vector<float> decode_first_matrix(const TensorView& view) {
   std::vector<float> values(view.columns * view.rows);
@@ -29,7 +62,11 @@ std::vector<std::byte> gather(const StoredTensor& tensor) {
 }  // namespace
 
 LoadedWeights::LoadedWeights(const Checkpoint& checkpoint, Backend& backend, Progress on_progress)
-    : checkpoint_(checkpoint), backend_(backend), on_progress_(std::move(on_progress)), allocator_(backend) {
+    : checkpoint_(checkpoint),
+      backend_(backend),
+      on_progress_(std::move(on_progress)),
+      uses_(plan_weights(checkpoint, backend).uses),
+      allocator_(backend) {
   for (const auto& [name, tensor] : checkpoint.tensors()) {
     if (tensor.role != Role::kHost) total_bytes_ += tensor.view.size_bytes();
   }
@@ -38,15 +75,7 @@ LoadedWeights::LoadedWeights(const Checkpoint& checkpoint, Backend& backend, Pro
 }
 
 size_t LoadedWeights::size_bytes(const Checkpoint& checkpoint, const Backend& backend) {
-  size_t total = 0;
-  for (const auto& [name, tensor] : checkpoint.tensors()) {
-    if (tensor.role == Role::kFloats) {
-      total += tensor.view.columns * tensor.view.rows * sizeof(float);
-    } else if (tensor.role != Role::kHost) {
-      total += backend.matrix_bytes(tensor.view, use_of(tensor.role));
-    }
-  }
-  return total;
+  return plan_weights(checkpoint, backend).size_bytes;
 }
 
 const Matrix* LoadedWeights::matrix(const TensorSpec& spec) {
@@ -57,7 +86,7 @@ const Matrix* LoadedWeights::matrix(const TensorSpec& spec) {
     gathered = gather(tensor);
     view.data = gathered.data();
   }
-  const Matrix& loaded = matrices_.emplace_back(backend_.load(view, use_of(spec.role)));
+  const Matrix& loaded = matrices_.emplace_back(backend_.load(view, uses_.at(spec.name)));
   // Only Embed reads the source of a packed matrix, and it reads no experts.
   if (!gathered.empty() && !loaded.packed) gathered_.push_back(std::move(gathered));
   finish(tensor);

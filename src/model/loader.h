@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <functional>
+#include <map>
 #include <vector>
 
 #include "model/allocator.h"
@@ -34,6 +35,7 @@ class LoadedWeights : TensorSource {
   const Checkpoint& checkpoint_;
   Backend& backend_;
   Progress on_progress_;
+  std::map<std::string, Backend::Use> uses_;
   size_t loaded_bytes_ = 0;
   size_t total_bytes_ = 0;
 

@@ -43,8 +43,9 @@ struct Knob {
 class Backend {
  public:
   enum class Use : uint8_t {
-    kProduct,  // Any operation.
-    kLookup,   // Embed alone.
+    kProduct,       // Any operation.
+    kRoomyProduct,  // The same, and the back end may spend memory on speed.
+    kLookup,        // Embed alone.
   };
 
   virtual ~Backend() = default;

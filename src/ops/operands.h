@@ -20,7 +20,8 @@ using Buffer = std::shared_ptr<std::byte>;
 // A tensor of weights that a back end has loaded. The bytes of `source` outlive it.
 struct Matrix {
   TensorView source;
-  Buffer packed;  // In the back end's own layout; empty if it reads `source`.
+  Buffer packed;         // In the back end's own layout; empty if it reads `source`.
+  bool widened = false;  // That layout is a roomy one.
 };
 
 enum class Phase : uint8_t {

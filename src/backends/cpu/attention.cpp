@@ -28,9 +28,8 @@ class Attention {
     context_.for_each(step_.num_tokens, op_.num_heads * width_, [&](int t, int /*thread*/) { append(t); });
     const int num_dense = step_.phase == Phase::kPrompt ? attend_densely() : 0;
     attend_by_token(num_dense);
-    context_.for_each(num_queries_, width_ * num_spans(step_.num_tokens - 1), [&](int item, int /*thread*/) {
-      finish(item / op_.num_heads, item % op_.num_heads);
-    });
+    context_.for_each(num_queries_, width_ * num_spans(step_.num_tokens - 1),
+                      [&](int item, int /*thread*/) { finish(item / op_.num_heads, item % op_.num_heads); });
   }
 
  private:

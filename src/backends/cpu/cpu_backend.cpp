@@ -54,19 +54,21 @@ class CpuBackend final : public HostBackend {
   }
 
   size_t matrix_bytes(const TensorView& tensor, Use use) const override {
-    return use == Use::kLookup ? 0 : num_tiles(tensor) * cpu::tile_bytes(tensor);
+    return use == Use::kLookup ? 0 : num_tiles(tensor) * cpu::tile_bytes(tensor, use == Use::kRoomyProduct);
   }
 
   size_t cache_number_bytes() const override { return sizeof(Half); }
 
   Matrix load(const TensorView& tensor, Use use) override {
     if (use == Use::kLookup) return {tensor, nullptr};
-    if (num_tiles(tensor) * cpu::kTileRows > INT32_MAX) fail("a tensor has too many rows: {}", tensor.rows * tensor.count);
+    if (num_tiles(tensor) * cpu::kTileRows > INT32_MAX)
+      fail("a tensor has too many rows: {}", tensor.rows * tensor.count);
+    const bool widen = use == Use::kRoomyProduct;
     Buffer tiles = weights_.allocate(matrix_bytes(tensor, use));
     workspace_.pool.for_ranges(static_cast<int>(num_tiles(tensor)), [&](int begin, int end, int /*thread*/) {
-      cpu::pack_tiles(tensor, begin, end, tiles.get());
+      cpu::pack_tiles(tensor, widen, begin, end, tiles.get());
     });
-    return {tensor, std::move(tiles)};
+    return {tensor, std::move(tiles), widen};
   }
 
   std::unique_ptr<Program> compile(const Step& step, std::vector<Operation> operations) override {

@@ -26,11 +26,12 @@ void run_batch(const DeltaRule& op, ptrdiff_t head, ptrdiff_t first_token, int n
   const ptrdiff_t key_head = head % op.num_key_heads;
   const std::array sources = {key_head, op.num_key_heads + key_head, ptrdiff_t{2} * op.num_key_heads + head};
   for (int part = 0; part < 3; ++part) {
-    const Convolution convolution{.num_channels = op.head_width,
-                                  .num_taps = op.num_taps,
-                                  .taps = op.convolution + sources[part] * width * op.num_taps,
-                                  .history = op.state + op.matrices_size() + (3 * head + part) * (op.num_taps - 1) * width,
-                                  .scratch = batch.taps.data()};
+    const Convolution convolution{
+        .num_channels = op.head_width,
+        .num_taps = op.num_taps,
+        .taps = op.convolution + sources[part] * width * op.num_taps,
+        .history = op.state + op.matrices_size() + (3 * head + part) * (op.num_taps - 1) * width,
+        .scratch = batch.taps.data()};
     convolve(convolution, num_tokens, op.qkv + first_token * op.num_channels() + sources[part] * width,
              op.num_channels(), batch.qkv[part].data(), width);
   }
@@ -54,7 +55,8 @@ void run_batch(const DeltaRule& op, ptrdiff_t head, ptrdiff_t first_token, int n
   for (ptrdiff_t t = 0; t < num_tokens; ++t) {
     const ptrdiff_t at = ((first_token + t) * op.num_value_heads + head) * width;
     normalize(&v[t * width], op.head_width, op.norm, 0, &v[t * width]);
-    (op.gate == DeltaRule::Gate::kSilu ? gate_by_silu : gate_by_sigmoid)(op.z + at, &v[t * width], op.head_width, op.out + at);
+    (op.gate == DeltaRule::Gate::kSilu ? gate_by_silu : gate_by_sigmoid)(op.z + at, &v[t * width], op.head_width,
+                                                                         op.out + at);
   }
 }
 
@@ -62,11 +64,12 @@ void run_batch(const DeltaRule& op, ptrdiff_t head, ptrdiff_t first_token, int n
 
 void execute(Context& context, const Step& step, const DeltaRule& op) {
   auto* batches = context.take<Batch>(context.num_threads());
-  context.for_each(op.num_value_heads, int64_t{step.num_tokens} * op.head_width * op.head_width, [&](int head, int thread) {
-    for (int first = 0; first < step.num_tokens; first += kBatchTokens) {
-      run_batch(op, head, first, std::min(kBatchTokens, step.num_tokens - first), batches[thread]);
-    }
-  });
+  context.for_each(op.num_value_heads, int64_t{step.num_tokens} * op.head_width * op.head_width,
+                   [&](int head, int thread) {
+                     for (int first = 0; first < step.num_tokens; first += kBatchTokens) {
+                       run_batch(op, head, first, std::min(kBatchTokens, step.num_tokens - first), batches[thread]);
+                     }
+                   });
 }
 
 }  // namespace basalt::cpu

@@ -23,7 +23,6 @@ class Passages {
   // Without routes, every token passes through the only expert. Without an Mlp there are no passages.
   Passages(Context& context, const Step& step, const Mlp& mlp, const Routes& routes)
       : mlp_(mlp),
-        phase_(step.phase),
         per_token_(!mlp ? 0 : std::max(routes.per_token, 1)),
         num_slots_(step.num_tokens * per_token_),
         tokens_(context.take<int32_t>(num_slots_)),
@@ -47,16 +46,17 @@ class Passages {
     const int size = group.count * kUnitSize;
     float* gates = scratch;
     float* values = scratch + size;
-    multiply({mlp_.gate, first, kUnitSize, group.expert}, phase_, input, tokens, gates, kUnitSize);
-    multiply({mlp_.up, first, kUnitSize, group.expert}, phase_, input, tokens, values, kUnitSize);
+    multiply({mlp_.gate, first, kUnitSize, group.expert}, input, tokens, gates, kUnitSize);
+    multiply({mlp_.up, first, kUnitSize, group.expert}, input, tokens, values, kUnitSize);
     gate_by_silu(gates, values, size, values);
-    for (int i = 0; i < group.count; ++i, values += kUnitSize) hidden_.set(group.first_slot + i, first, values, kUnitSize);
+    for (int i = 0; i < group.count; ++i, values += kUnitSize)
+      hidden_.set(group.first_slot + i, first, values, kUnitSize);
   }
 
   // out[slot][row], for some rows of the down matrices.
   void compute_results(int first_row, int num_rows, float* out, ptrdiff_t stride) const {
     for (const Group& group : std::span(groups_, num_groups_)) {
-      multiply({mlp_.down, first_row, num_rows, group.expert}, phase_, hidden_, {group.first_slot, group.count},
+      multiply({mlp_.down, first_row, num_rows, group.expert}, hidden_, {group.first_slot, group.count},
                out + group.first_slot * stride, stride);
     }
   }
@@ -82,7 +82,6 @@ class Passages {
   }
 
   Mlp mlp_;
-  Phase phase_;
   int per_token_;
   int num_slots_;
   int num_groups_ = 0;
@@ -93,7 +92,8 @@ class Passages {
 };
 
 // A thread takes some rows of the output through all the experts, so that it can sum them in the order of the routes.
-void sum_experts(Context& context, const Step& step, const FeedForward& op, const Passages& routed, const Passages& shared) {
+void sum_experts(Context& context, const Step& step, const FeedForward& op, const Passages& routed,
+                 const Passages& shared) {
   // With many tokens, few rows, whose results stay in the cache. With few, long runs of each expert's weights.
   const int num_slots = routed.num_slots() + shared.num_slots();
   const int most_rows = kTileRows * std::clamp(4096 / num_slots, 2, 64);
@@ -129,8 +129,8 @@ void sum_experts(Context& context, const Step& step, const FeedForward& op, cons
 }  // namespace
 
 void execute(Context& context, const Step& step, const FeedForward& op) {
-  const Activations input =
-      take_activations(context, step.num_tokens, std::array{op.experts.gate, op.experts.up, op.shared.gate, op.shared.up});
+  const Activations input = take_activations(context, step.num_tokens,
+                                             std::array{op.experts.gate, op.experts.up, op.shared.gate, op.shared.up});
   prepare(context, op.input, input);
   const Passages routed(context, step, op.experts, op.routes);
   const Passages shared(context, step, op.shared, {});

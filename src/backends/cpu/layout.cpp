@@ -1,19 +1,14 @@
 #include "backends/cpu/layout.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
+#include "backends/cpu/levels.h"
 #include "formats/list.h"
 
 namespace basalt::cpu {
 namespace {
-
-template <class T>
-T load(const void* from) {
-  T value{};
-  std::memcpy(static_cast<void*>(&value), from, sizeof value);
-  return value;
-}
 
 template <class T>
 void store(const T& value, void* to) {
@@ -43,11 +38,17 @@ constexpr auto kSpreadSigns = [] {
   return words;
 }();
 
-// Fills the places of one row in a zeroed block.
-template <Quantized Format>
+uint32_t spread_signs(uint32_t signs) {
+  uint32_t word = 0;
+  for (int group = 0; group < 4; ++group) word |= kSpreadSigns[signs >> 8 * group & 255] << group;
+  return word;
+}
+
+// Fills the places of one row in a zeroed block, which has the coding kCoding.
+template <Quantized Format, Coding kCoding>
 class RowPacker {
  public:
-  RowPacker(uint8_t* block, size_t row) : block_(block), row_(row) {}
+  RowPacker(uint8_t* block, size_t row, const Levels* levels) : block_(block), row_(row), levels_(levels) {}
 
   void pack(const Format& source) const {
 #pragma GCC unroll 8
@@ -67,7 +68,6 @@ class RowPacker {
   }
 
  private:
-  static constexpr Coding kCoding = Format::kCoding;
   static constexpr BlockLayout kLayout = BlockLayout::of(kCoding);
 
   uint8_t* word(int offset, int line) const { return block_ + (offset + line * kLineBytes) + row_ * kQuadSize; }
@@ -82,7 +82,7 @@ class RowPacker {
   }
 
   void put_codes(int index, const Unit& unit) const {
-    auto quads = load<std::array<uint32_t, kQuadsPerUnit>>(unit.codes.data());
+    auto quads = std::bit_cast<std::array<uint32_t, kQuadsPerUnit>>(unit.codes);
     if constexpr (kCoding.code_bits == 8) {
       static_assert(kCoding.bias == 128);
       for (uint32_t& quad : quads) quad ^= 0x80808080;
@@ -92,18 +92,45 @@ class RowPacker {
 
   template <int kCodes>
   void put_codes(int index, const UnitOf<uint16_t, kCodes>& unit) const {
+    if constexpr (kCoding.codes == Codes::kLevels) {
+      put_indices(index, unit);
+    } else {
+      put_grid_codes(index, unit);
+    }
+  }
+
+  template <int kCodes>
+  void put_indices(int index, const UnitOf<uint16_t, kCodes>& unit) const {
+    const uint32_t signs = spread_signs(unit.signs);
+    std::array<uint32_t, kQuadsPerUnit> quads;
+#pragma GCC unroll 8
+    for (int quad = 0; quad < kQuadsPerUnit; ++quad) {
+      const int nibble = kCodes < kQuadsPerUnit ? quad % 2 : 0;
+      quads[quad] = levels_->patterns[unit.codes[quad * kCodes / kQuadsPerUnit]] >> 4 * nibble;
+      quads[quad] |= (signs >> sign_bit(quad * kQuadSize) & 0x01010101) << (kCoding.code_bits - 1);
+    }
+    store_fields<kCoding.code_bits>(quads, word(kLayout.codes, index * kCoding.code_bits));
+  }
+
+  template <int kCodes>
+  void put_grid_codes(int index, const UnitOf<uint16_t, kCodes>& unit) const {
+#pragma GCC unroll 8
     for (int i = 0; i < kCodes; ++i) {
-      const size_t at = (index * kCodes + i) * kTileRows + row_;
-      block_[kLayout.codes + at] = static_cast<uint8_t>(unit.codes[i]);
+      const int code = index * kCodes + i;
+      block_[kLayout.codes + code * kTileRows + row_] = static_cast<uint8_t>(unit.codes[i]);
       if constexpr (kLayout.high_bits > 0) {
-        static_assert(8 % kLayout.high_bits == 0);
-        const int bit = (index * kCodes + i) / kQuadSize * kLayout.high_bits;
-        block_[kLayout.high_codes + bit / 8 * kLineBytes + at % kLineBytes] |= unit.codes[i] >> 8 << bit % 8;
+        const int field = code / kQuadSize;
+        uint8_t* high = block_ + kLayout.high_codes + code % kQuadSize * kTileRows + row_;
+#pragma GCC unroll 3
+        for (const Piece& piece : kPieces<kLayout.high_bits>[field % 8]) {
+          const int bits = unit.codes[i] >> (8 + piece.to) & ((1 << piece.size) - 1);
+          high[(field / 8 * kLayout.high_bits + piece.line) * kLineBytes] |= bits << piece.from;
+        }
       }
     }
+    if constexpr (kCoding.one_nudge) block_[kLayout.signs + row_] |= unit.codes[0] >> (kCoding.code_bits - 1) << index;
     if constexpr (kCoding.codes == Codes::kSignedGrid) {
-      uint32_t signs = 0;
-      for (int group = 0; group < 4; ++group) signs |= kSpreadSigns[unit.signs >> 8 * group & 255] << group;
+      uint32_t signs = spread_signs(unit.signs);
       if (kLayout.scale_in_signs) signs = (signs & 0x0FFFFFFF) | static_cast<uint32_t>(unit.scale[0] / 2) << 28;
       store(signs, word(kLayout.signs, index));
     }
@@ -111,28 +138,35 @@ class RowPacker {
 
   uint8_t* block_;
   size_t row_;
+  const Levels* levels_;
 };
 
-template <class Format>
-constexpr size_t tile_bytes_of(size_t columns) {
-  if constexpr (Quantized<Format>) {
-    return columns / Format::kCoding.block_size * BlockLayout::of(Format::kCoding).size;
-  } else {
-    return columns * kTileRows * sizeof(Format);
+// `source` holds `num_rows` rows of `num_blocks` blocks.
+template <Quantized Format, Coding kCoding>
+[[gnu::noinline, gnu::flatten]] void pack_blocks(const std::byte* source, size_t num_rows, size_t num_blocks,
+                                                 std::byte* tile) {
+  const Levels* levels = levels_of<Format>();
+  for (size_t block = 0; block < num_blocks; ++block, tile += BlockLayout::of(kCoding).size) {
+    for (size_t row = 0; row < num_rows; ++row) {
+      const Format& fields = reinterpret_cast<const Format*>(source)[row * num_blocks + block];
+      RowPacker<Format, kCoding>(reinterpret_cast<uint8_t*>(tile), row, levels).pack(fields);
+    }
   }
 }
 
-// `source` holds `num_rows` rows of `num_blocks` blocks.
 template <class Format>
-void pack_tile(const std::byte* source, size_t num_rows, size_t num_blocks, std::byte* tile) {
-  for (size_t block = 0; block < num_blocks; ++block) {
-    for (size_t row = 0; row < num_rows; ++row) {
-      const auto fields = load<Format>(source + (row * num_blocks + block) * sizeof(Format));
-      if constexpr (Quantized<Format>) {
-        constexpr size_t kSize = BlockLayout::of(Format::kCoding).size;
-        RowPacker<Format>(reinterpret_cast<uint8_t*>(tile) + block * kSize, row).pack(fields);
-      } else {
-        store(fields, tile + (block * kTileRows + row) * sizeof(Format));
+void pack_tile(const std::byte* source, size_t num_rows, size_t num_blocks, bool widen, std::byte* tile) {
+  if constexpr (Quantized<Format>) {
+    if (widen) return pack_blocks<Format, widened(Format::kCoding)>(source, num_rows, num_blocks, tile);
+    pack_blocks<Format, Format::kCoding>(source, num_rows, num_blocks, tile);
+  } else {
+    // Rows are often a power of two apart and share a cache set, so each is read a whole line at a time.
+    for (size_t first = 0; first < num_blocks; first += kUnitSize) {
+      for (size_t row = 0; row < num_rows; ++row) {
+        for (size_t column = first; column < std::min(first + kUnitSize, num_blocks); ++column) {
+          std::memcpy(tile + (column * kTileRows + row) * sizeof(Format),
+                      source + (row * num_blocks + column) * sizeof(Format), sizeof(Format));
+        }
       }
     }
   }
@@ -140,21 +174,28 @@ void pack_tile(const std::byte* source, size_t num_rows, size_t num_blocks, std:
 
 }  // namespace
 
-size_t tile_bytes(const TensorView& tensor) {
+size_t tile_bytes(const TensorView& tensor, bool widen) {
   size_t bytes = 0;
-  formats::All::dispatch(tensor.type, [&]<class Format> { bytes = tile_bytes_of<Format>(tensor.columns); });
+  formats::All::dispatch(tensor.type, [&]<class Format> {
+    if constexpr (Quantized<Format>) {
+      const int size = widen ? BlockLayout::of(widened(Format::kCoding)).size : BlockLayout::of(Format::kCoding).size;
+      bytes = tensor.columns / Format::kCoding.block_size * size;
+    } else {
+      bytes = tensor.columns * kTileRows * sizeof(Format);
+    }
+  });
   return bytes;
 }
 
-void pack_tiles(const TensorView& tensor, int begin, int end, std::byte* tiles) {
+void pack_tiles(const TensorView& tensor, bool widen, int begin, int end, std::byte* tiles) {
   const int per_matrix = tiles_per_matrix(tensor);
   const size_t num_blocks = tensor.columns / type_info(tensor.type).block_size;
+  const size_t size = tile_bytes(tensor, widen);
   formats::All::dispatch(tensor.type, [&]<class Format> {
     for (int64_t tile = begin; tile < end; ++tile) {
       const int64_t first_row = tile % per_matrix * kTileRows;
       pack_tile<Format>(tensor.row(tile / per_matrix * tensor.rows + first_row),
-                        std::min<int64_t>(kTileRows, tensor.rows - first_row), num_blocks,
-                        tiles + tile * tile_bytes_of<Format>(tensor.columns));
+                        std::min<int64_t>(kTileRows, tensor.rows - first_row), num_blocks, widen, tiles + tile * size);
     }
   });
 }

@@ -58,8 +58,8 @@ inline constexpr auto kPieces = [] {
 //     scales, mins  [index][row] bytes, or [index / 2][row] pairs of nibbles
 //     codes         [unit] lines that hold its eight quads as pieces; codes of 8 bits are stored as their integers
 //
-// A grid's codes are [code][row] bytes instead, and their further bits are fields of `high_codes`, in the same order:
-// line i of `codes` goes with field i. `signs` has a line for each unit.
+// A grid's codes are [code][row] bytes instead. Their further bits are the pieces of `high_codes`: a field for each
+// line of `codes`. `signs` has a line for each unit; or where a unit has one nudge, [row] bytes with a bit for each.
 struct BlockLayout {
   // The 2-bit formats that imply every eighth sign cannot afford to store it. A scale takes its place in the line.
   bool scale_in_signs;
@@ -83,7 +83,7 @@ struct BlockLayout {
     layout.scale_in_signs = coding.even_signs && coding.code_width == 8;
     layout.scales_per_unit = coding.scales == Scales::kNone ? 0 : kUnitSize / coding.scale_span;
     layout.scales_per_unit -= layout.scale_in_signs ? 1 : 0;
-    layout.high_bits = grid ? coding.code_bits - 8 : 0;
+    layout.high_bits = grid ? coding.code_bits - 8 - (coding.one_nudge ? 1 : 0) : 0;
     const int scale_bytes = units * layout.scales_per_unit * kTileRows / (coding.scales == Scales::kBytes ? 1 : 2);
 
     constexpr int kHalves = kTileRows * sizeof(Half);
@@ -92,8 +92,10 @@ struct BlockLayout {
     layout.mins = layout.scales + scale_bytes;
     layout.high_codes = layout.mins + (coding.has_min ? scale_bytes : 0);
     layout.signs = layout.high_codes + num_codes * layout.high_bits * kTileRows / 8;
-    layout.codes = layout.signs + (coding.codes == Codes::kSignedGrid ? units * kLineBytes : 0);
-    layout.size = layout.codes + num_codes * (coding.code_bits - layout.high_bits) * kTileRows / 8;
+    layout.codes = layout.signs + (coding.codes == Codes::kSignedGrid ? units * kLineBytes
+                                   : coding.one_nudge                 ? kTileRows
+                                                                      : 0);
+    layout.size = layout.codes + num_codes * (grid ? 8 : coding.code_bits) * kTileRows / 8;
     return layout;
   }
 };
@@ -102,12 +104,12 @@ struct BlockLayout {
 // its low nibble the even ones, its high nibble the odd ones. So the eighth signs are the word's top nibble.
 constexpr int sign_bit(int index) { return index % 4 * 8 + index / 4 % 2 * 4 + index / 8; }
 
-// The size of a tile of `tensor`, which is at least 32 columns wide.
-size_t tile_bytes(const TensorView& tensor);
+// With `widen`, here and below, a grid is packed as its `widened` coding.
+size_t tile_bytes(const TensorView& tensor, bool widen);
 
 inline int tiles_per_matrix(const TensorView& tensor) { return static_cast<int>(ceil_div(tensor.rows, kTileRows)); }
 
 // Packs the tiles [begin, end), numbered through all the matrices, into their places in `tiles`, which is zeroed.
-void pack_tiles(const TensorView& tensor, int begin, int end, std::byte* tiles);
+void pack_tiles(const TensorView& tensor, bool widen, int begin, int end, std::byte* tiles);
 
 }  // namespace basalt::cpu

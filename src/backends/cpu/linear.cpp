@@ -12,7 +12,8 @@ bool is_quantized(const Matrix& matrix) { return type_info(matrix.source.type).b
 
 }  // namespace
 
-Activations take_activations(Context& context, int num_tokens, std::span<const Matrix* const> matrices, bool has_floats) {
+Activations take_activations(Context& context, int num_tokens, std::span<const Matrix* const> matrices,
+                             bool has_floats) {
   Activations activations{.num_tokens = num_tokens};
   bool has_quantized = false;
   for (const Matrix* matrix : matrices) {
@@ -40,12 +41,12 @@ void prepare(Context& context, const Input& input, const Activations& to, int nu
   });
 }
 
-void multiply(const Rows& rows, Phase phase, const Activations& input, Tokens tokens, float* out, ptrdiff_t out_stride) {
+void multiply(const Rows& rows, const Activations& input, Tokens tokens, float* out, ptrdiff_t out_stride) {
   const TensorView& shape = rows.matrix->source;
   const size_t first_tile = size_t{1} * rows.index * tiles_per_matrix(shape) + rows.first / kTileRows;
   const Product product{.type = shape.type,
-                        .phase = phase,
-                        .tiles = rows.matrix->packed.get() + first_tile * tile_bytes(shape),
+                        .widened = rows.matrix->widened,
+                        .tiles = rows.matrix->packed.get() + first_tile * tile_bytes(shape, rows.matrix->widened),
                         .num_tiles = ceil_div(rows.count, kTileRows),
                         .input = input,
                         .tokens = tokens,
@@ -67,7 +68,7 @@ void emit(const Output& output, ptrdiff_t token, const Rows& rows, const float* 
 }
 
 // An item is one tile for one batch of tokens. Neighbours in a thread's range go through the kernel together.
-void project(Context& context, Phase phase, const Activations& input, std::span<const Project::Target> targets) {
+void project(Context& context, const Activations& input, std::span<const Project::Target> targets) {
   constexpr int kResultsSize = kBatchTokens * 4 * kTileRows;
   const auto results = context.take_per_thread<float>(kResultsSize);
   int num_tiles = 0;
@@ -79,13 +80,15 @@ void project(Context& context, Phase phase, const Activations& input, std::span<
       const Tokens tokens{first_token, std::min(kBatchTokens, input.num_tokens - first_token)};
       const Project::Target* target = targets.data();
       int tile = item % num_tiles;
-      for (; tile >= tiles_per_matrix(target->matrix->source); ++target) tile -= tiles_per_matrix(target->matrix->source);
+      for (; tile >= tiles_per_matrix(target->matrix->source); ++target)
+        tile -= tiles_per_matrix(target->matrix->source);
 
       const int most_rows = std::min(end - item, kResultsSize / kTileRows / tokens.count) * kTileRows;
       const int first_row = tile * kTileRows;
-      const Rows rows{target->matrix, first_row, std::min(most_rows, static_cast<int>(target->matrix->source.rows) - first_row)};
+      const Rows rows{target->matrix, first_row,
+                      std::min(most_rows, static_cast<int>(target->matrix->source.rows) - first_row)};
       const ptrdiff_t stride = round_up(rows.count, kTileRows);
-      multiply(rows, phase, input, tokens, results[thread], stride);
+      multiply(rows, input, tokens, results[thread], stride);
       for (int t = 0; t < tokens.count; ++t) emit(target->output, tokens[t], rows, results[thread] + t * stride);
       item += ceil_div(rows.count, kTileRows);
     }
@@ -97,7 +100,7 @@ void execute(Context& context, const Step& step, const Project& op) {
   std::ranges::transform(op.targets, matrices.begin(), &Project::Target::matrix);
   const Activations input = take_activations(context, step.num_tokens, matrices);
   prepare(context, op.input, input);
-  project(context, step.phase, input, op.targets);
+  project(context, input, op.targets);
 }
 
 void execute(Context& context, const Step& step, const Embed& op) {

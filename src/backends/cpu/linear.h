@@ -13,8 +13,10 @@ namespace basalt::cpu {
 // A thread multiplies at most this many tokens at once, so that their activations stay in its second-level cache.
 inline constexpr int kBatchTokens = 128;
 
-// Room for the input of `matrices`, of which some may be absent. With `has_floats` it has floats even if they need none.
-Activations take_activations(Context& context, int num_tokens, std::span<const Matrix* const> matrices, bool has_floats = false);
+// Room for the input of `matrices`, of which some may be absent. With `has_floats` it has floats even if they need
+// none.
+Activations take_activations(Context& context, int num_tokens, std::span<const Matrix* const> matrices,
+                             bool has_floats = false);
 
 // Normalizes and quantizes. Each of a token's `num_streams` parts has its own mean and gains.
 void prepare(Context& context, const Input& input, const Activations& to, int num_streams = 1);
@@ -28,11 +30,11 @@ struct Rows {
 };
 
 // out[i][row] = rows * tokens[i]. It writes whole tiles.
-void multiply(const Rows& rows, Phase phase, const Activations& input, Tokens tokens, float* out, ptrdiff_t out_stride);
+void multiply(const Rows& rows, const Activations& input, Tokens tokens, float* out, ptrdiff_t out_stride);
 
 // Sends `y`, the results of `rows` for one token, to the output.
 void emit(const Output& output, ptrdiff_t token, const Rows& rows, const float* y);
 
-void project(Context& context, Phase phase, const Activations& input, std::span<const Project::Target> targets);
+void project(Context& context, const Activations& input, std::span<const Project::Target> targets);
 
 }  // namespace basalt::cpu

@@ -45,7 +45,8 @@ class Sampler {
 
   // Of a mass from 1 to 2^32.
   static uint32_t bucket_of(float mass) {
-    return std::min<uint32_t>((std::bit_cast<uint32_t>(mass) - std::bit_cast<uint32_t>(1.0F)) >> kBucketShift, kNumBuckets - 1);
+    return std::min<uint32_t>((std::bit_cast<uint32_t>(mass) - std::bit_cast<uint32_t>(1.0F)) >> kBucketShift,
+                              kNumBuckets - 1);
   }
 
   template <class Body>

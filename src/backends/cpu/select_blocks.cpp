@@ -51,7 +51,8 @@ void execute(Context& context, const Step& step, const SelectBlocks& op) {
   const ptrdiff_t width = op.head_width;
   const ptrdiff_t most_blocks = round_up(op.capacity / selection.block_size, kStripBlocks);
   const int batch_size = std::min(kBatchTokens, step.num_tokens);
-  const Activations queries{batch_size * op.num_heads, op.head_width, context.take<float>(width * batch_size * op.num_heads)};
+  const Activations queries{batch_size * op.num_heads, op.head_width,
+                            context.take<float>(width * batch_size * op.num_heads)};
   auto* scores = context.take<float>(batch_size * most_blocks);
   const auto products = context.take_per_thread<float>(size_t{kStripBlocks} * queries.num_tokens);
   const auto keys = context.take_per_thread<uint64_t>(most_blocks);
@@ -65,7 +66,8 @@ void execute(Context& context, const Step& step, const SelectBlocks& op) {
     context.for_each(num_scored > 0 ? count : 0, op.num_heads * width, [&](int t, int /*thread*/) {
       const Rotation rotation(op.rope, position + first + t);
       for (int head = t * op.num_heads; head < (t + 1) * op.num_heads; ++head) {
-        rotation.apply(op.queries + (first * op.num_heads + head) * width, op.head_width, op.query_norm, queries.values + head * width);
+        rotation.apply(op.queries + (first * op.num_heads + head) * width, op.head_width, op.query_norm,
+                       queries.values + head * width);
       }
     });
 
@@ -73,7 +75,6 @@ void execute(Context& context, const Step& step, const SelectBlocks& op) {
       const int block = strip * kStripBlocks;
       const int size = std::min(kStripBlocks, num_scored - block);
       multiply_floats({.type = Type::kF16,
-                       .phase = step.phase,
                        .tiles = op.block_keys + block * width * sizeof(Half),
                        .num_tiles = ceil_div(size, kTileRows),
                        .input = queries,

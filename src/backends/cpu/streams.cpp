@@ -17,7 +17,7 @@ void execute(Context& context, const Step& step, const MixStreams& op) {
   prepare(context, {op.residual, op.norm}, normalized, op.num_streams);
   auto* low = context.take<float>(num_tokens * rank);
   const std::array<Project::Target, 2> targets = {{{op.down, {low}}, {op.inject, {op.write_weights}}}};
-  project(context, step.phase, normalized, std::span(targets).first(op.inject != nullptr ? 2 : 1));
+  project(context, normalized, std::span(targets).first(op.inject != nullptr ? 2 : 1));
 
   const Activations hidden = take_activations(context, step.num_tokens, std::array{op.up});
   context.for_each(step.num_tokens, rank, [&](int t, int /*thread*/) {
@@ -34,19 +34,20 @@ void execute(Context& context, const Step& step, const MixStreams& op) {
   constexpr int kRows = 4 * kTileRows;
   const auto scratch = context.take_per_thread<float>(size_t{kBatchTokens} * kRows);
   const int num_strips = width / kRows;
-  context.for_each(ceil_div(step.num_tokens, kBatchTokens) * num_strips, int64_t{kRows} * rank, [&](int item, int thread) {
-    const int first_token = item / num_strips * kBatchTokens;
-    const Tokens tokens{first_token, std::min(kBatchTokens, step.num_tokens - first_token)};
-    const int first = item % num_strips * kRows;
-    for (int row = first; row < size; row += width) {
-      multiply({op.up, row, kRows}, step.phase, hidden, tokens, scratch[thread], kRows);
-      for (int i = 0; i < tokens.count; ++i) {
-        float* gates = scratch[thread] + ptrdiff_t{i} * kRows;
-        gate_by_sigmoid(gates, normalized.values + ptrdiff_t{tokens[i]} * size + row, kRows, gates);
-        (row == first ? scale : add_scaled)(share, gates, kRows, op.out + ptrdiff_t{tokens[i]} * width + first);
-      }
-    }
-  });
+  context.for_each(
+      ceil_div(step.num_tokens, kBatchTokens) * num_strips, int64_t{kRows} * rank, [&](int item, int thread) {
+        const int first_token = item / num_strips * kBatchTokens;
+        const Tokens tokens{first_token, std::min(kBatchTokens, step.num_tokens - first_token)};
+        const int first = item % num_strips * kRows;
+        for (int row = first; row < size; row += width) {
+          multiply({op.up, row, kRows}, hidden, tokens, scratch[thread], kRows);
+          for (int i = 0; i < tokens.count; ++i) {
+            float* gates = scratch[thread] + ptrdiff_t{i} * kRows;
+            gate_by_sigmoid(gates, normalized.values + ptrdiff_t{tokens[i]} * size + row, kRows, gates);
+            (row == first ? scale : add_scaled)(share, gates, kRows, op.out + ptrdiff_t{tokens[i]} * width + first);
+          }
+        }
+      });
 }
 
 // The history is [strip of channels][token][channel].
@@ -70,19 +71,21 @@ void execute(Context& context, const Step& step, const AddNgrams& op) {
   constexpr int kStripChannels = 128;
   const auto taps = context.take_per_thread<float>(size_t{kStripChannels} * op.num_taps);
   const auto sums = context.take_per_thread<float>(size_t{kStripChannels} * step.num_tokens);
-  context.for_each(ceil_div(size, kStripChannels), int64_t{kStripChannels} * op.num_taps * step.num_tokens, [&](int strip, int thread) {
-    const ptrdiff_t first = ptrdiff_t{strip} * kStripChannels;
-    const Convolution convolution{.num_channels = std::min(kStripChannels, size - strip * kStripChannels),
-                                  .num_taps = op.num_taps,
-                                  .dilation = op.dilation,
-                                  .taps = op.convolution + first * op.num_taps,
-                                  .history = op.history + first * op.history_length(),
-                                  .scratch = taps[thread]};
-    convolve(convolution, step.num_tokens, normalized + first, size, sums[thread], kStripChannels);
-    for (ptrdiff_t t = 0; t < step.num_tokens; ++t) {
-      add_scaled(1, sums[thread] + t * kStripChannels, convolution.num_channels, op.residual + t * size + first);
-    }
-  });
+  context.for_each(
+      ceil_div(size, kStripChannels), int64_t{kStripChannels} * op.num_taps * step.num_tokens,
+      [&](int strip, int thread) {
+        const ptrdiff_t first = ptrdiff_t{strip} * kStripChannels;
+        const Convolution convolution{.num_channels = std::min(kStripChannels, size - strip * kStripChannels),
+                                      .num_taps = op.num_taps,
+                                      .dilation = op.dilation,
+                                      .taps = op.convolution + first * op.num_taps,
+                                      .history = op.history + first * op.history_length(),
+                                      .scratch = taps[thread]};
+        convolve(convolution, step.num_tokens, normalized + first, size, sums[thread], kStripChannels);
+        for (ptrdiff_t t = 0; t < step.num_tokens; ++t) {
+          add_scaled(1, sums[thread] + t * kStripChannels, convolution.num_channels, op.residual + t * size + first);
+        }
+      });
 }
 
 }  // namespace basalt::cpu

@@ -52,7 +52,8 @@ int64_t physical_cores([[maybe_unused]] const std::string& root) {
     std::set<int64_t> cores;  // Each under the number of its first hardware thread.
     for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
       if (!CPU_ISSET(cpu, &allowed)) continue;
-      cores.insert(read_number(str("{}/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", root, cpu)).value_or(cpu));
+      cores.insert(
+          read_number(str("{}/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", root, cpu)).value_or(cpu));
     }
     return std::ssize(cores);
   }
@@ -84,8 +85,10 @@ size_t usable_memory_bytes(const std::string& root) {
   for (const std::string& group : control_groups(root, "memory")) {
     const auto limit = [&](const char* limit_file, const char* usage_file, const std::string& prefix) {
       const auto cached = [&](const char* key) { return read_number(group + "memory.stat", prefix + key).value_or(0); };
-      const int64_t used = read_number(group + usage_file).value_or(0) - cached("active_file") - cached("inactive_file");
-      if (const auto most = read_number(group + limit_file)) bytes = std::min(bytes, *most - std::max<int64_t>(used, 0));
+      const int64_t used =
+          read_number(group + usage_file).value_or(0) - cached("active_file") - cached("inactive_file");
+      if (const auto most = read_number(group + limit_file))
+        bytes = std::min(bytes, *most - std::max<int64_t>(used, 0));
     };
     limit("memory.max", "memory.current", "");
     limit("memory.limit_in_bytes", "memory.usage_in_bytes", "total_");

@@ -23,7 +23,8 @@ using FourInts = hn::Vec128<int32_t>;
 // Magnitudes are ordered as their bits are, and NaN is above them all.
 HWY_INLINE float largest_magnitude(const float* x) {
   Ints largest = hn::Zero(kI32);
-  for (int i = 0; i < kUnitSize; i += kLanes) largest = hn::Max(largest, hn::BitCast(kI32, hn::Abs(load_floats(x + i))));
+  for (int i = 0; i < kUnitSize; i += kLanes)
+    largest = hn::Max(largest, hn::BitCast(kI32, hn::Abs(load_floats(x + i))));
   return std::bit_cast<float>(hn::ReduceMax(kI32, largest));
 }
 
@@ -52,8 +53,9 @@ HWY_INLINE void quantize_unit(const float* x, Segment& segment, int unit) {
 
   HWY_UNROLL(3)
   for (int num_parts = 4; num_parts > 0; num_parts /= 2) {
-    const int index = Segment::sum_index(num_parts, unit, 0);
-    hn::StoreN(pairs, kFourInts, &segment.pair_sums[index], num_parts);
+    const ptrdiff_t index = Segment::sum_index(num_parts, unit, 0);
+    hn::StoreN(hn::BitCast(kFourInts, hn::Neg(hn::BitCast(kEightShorts, pairs))), kFourInts, &segment.pair_sums[index],
+               num_parts);
     const auto sums = hn::ConvertTo(kFour, hn::SumsOf2(hn::BitCast(kEightShorts, pairs)));
     if (num_parts <= 2) hn::StoreN(sums, kFour, &segment.sums[index], num_parts);
     pairs = add_neighbours(pairs, pairs);

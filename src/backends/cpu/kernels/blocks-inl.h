@@ -8,8 +8,10 @@
 #define BASALT_CPU_BLOCKS_INL
 #endif
 
+#include <cstring>
+
 #include "backends/cpu/kernels/dot-inl.h"
-#include "backends/cpu/kernels/levels.h"
+#include "backends/cpu/levels.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace basalt::cpu::HWY_NAMESPACE {
@@ -22,14 +24,21 @@ HWY_INLINE Bytes move_bits(Bytes bytes, int mask, int from, int to) {
   auto shorts = hn::BitCast(kU16, bytes);
   if (from > to) shorts = hn::ShiftRightSame(shorts, from - to);
   if (from < to) shorts = hn::ShiftLeftSame(shorts, to - from);
-  return hn::BitCast(kU8, shorts) & hn::Set(kU8, mask << to);
+  return hn::BitCast(kU8, shorts) & hn::Set(kU8, static_cast<uint8_t>(mask << to));
 }
 
 // table[indices[lane]]. Below 512 bits, single loads beat the gather instruction.
 template <class Tag, class Index>
 HWY_INLINE hn::Vec<Tag> gather(Tag tag, const uint32_t* table, const Index* indices) {
   if constexpr (hn::MaxLanes(Tag()) == 4) {
-    return hn::Dup128VecFromValues(tag, table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]);
+    // Loads are what is scarce, so indices come two at a time.
+    constexpr int kBits = 8 * sizeof(Index);
+    hwy::UnsignedFromSize<2 * sizeof(Index)> low = 0;
+    auto high = low;
+    std::memcpy(&low, indices, sizeof low);
+    std::memcpy(&high, indices + 2, sizeof high);
+    return hn::Dup128VecFromValues(tag, table[static_cast<Index>(low)], table[low >> kBits],
+                                   table[static_cast<Index>(high)], table[high >> kBits]);
   } else if constexpr (hn::MaxLanes(Tag()) == 8) {
     return hn::Combine(tag, gather(hn::Half<Tag>(), table, indices + 4), gather(hn::Half<Tag>(), table, indices));
   } else {
@@ -38,23 +47,25 @@ HWY_INLINE hn::Vec<Tag> gather(Tag tag, const uint32_t* table, const Index* indi
 }
 
 // Reads the layout of layout.h, one block after another.
-template <Quantized Format>
+template <Coding kCoding>
 class PackedBlocks {
  public:
-  static constexpr Coding kCoding = Format::kCoding;
   static constexpr BlockLayout kLayout = BlockLayout::of(kCoding);
   static constexpr Shape kShape = Shape::of(kCoding);
 
-  HWY_INLINE explicit PackedBlocks(const std::byte* first) : first_(reinterpret_cast<const uint8_t*>(first)) {
+  HWY_INLINE PackedBlocks(const std::byte* first, const Levels* levels)
+      : next_(reinterpret_cast<const uint8_t*>(first)) {
     if constexpr (kCoding.codes != Codes::kLinear) {
-      const Levels& levels = levels_of<Format>();
-      patterns_ = levels.patterns.data();
-      levels_ = hn::BitCast(kU8, hn::LoadDup128(kI8, levels.integers.data())) + hn::Set(kU8, kShape.bias);
+      patterns_ = levels->patterns.data();
+      levels_ = hn::BitCast(kU8, hn::LoadDup128(kI8, levels->integers.data())) + hn::Set(kU8, kShape.bias);
     }
   }
 
-  HWY_INLINE void open_block(int index) {
-    block_ = first_ + ptrdiff_t{index} * kLayout.size;
+  static constexpr ptrdiff_t bytes_of(ptrdiff_t num_columns) { return num_columns / kCoding.block_size * kLayout.size; }
+
+  HWY_INLINE void next_block() {
+    block_ = next_;
+    next_ += kLayout.size;
     if constexpr (kLayout.high_bits > 0) join_codes();
   }
 
@@ -81,6 +92,9 @@ class PackedBlocks {
   HWY_INLINE Floats min(int unit, int half, int v) const {
     return hn::ConvertTo(kF32, small_number(kLayout.mins, unit * kShape.scales_per_unit + half, v));
   }
+
+  // What a unit's total starts from.
+  static HWY_INLINE auto offset(int /*unit*/, int /*v*/) { return Dot<kShape>::zero(); }
 
   HWY_INLINE QuadPair quads(int unit, int pair, int v) const {
     QuadPair result;
@@ -120,25 +134,30 @@ class PackedBlocks {
     }
   }
 
-  HWY_INLINE Bytes codes(ptrdiff_t unit, int quad, int v) const {
-    constexpr int kBits = kCoding.code_bits;
-    if constexpr (kBits == 8) return line(kLayout.codes, unit * kBits + quad, v) ^ hn::Set(kU8, kShape.bias);
+  // One of the eight fields in group `group` of kBits lines.
+  template <int kBits>
+  HWY_INLINE Bytes field(int offset, ptrdiff_t group, int index, int v) const {
     Bytes result = hn::Zero(kU8);
     HWY_UNROLL(3)
-    for (const Piece& piece : kPieces<kBits>[quad]) {
+    for (const Piece& piece : kPieces<kBits>[index]) {
       if (piece.size == 0) break;
-      result |= move_bits(line(kLayout.codes, unit * kBits + piece.line, v), (1 << piece.size) - 1, piece.from, piece.to);
+      result |= move_bits(line(offset, group * kBits + piece.line, v), (1 << piece.size) - 1, piece.from, piece.to);
     }
     return result;
+  }
+
+  HWY_INLINE Bytes codes(int unit, int quad, int v) const {
+    const Bytes stored = field<kCoding.code_bits>(kLayout.codes, unit, quad, v);
+    return kCoding.code_bits == 8 ? stored ^ hn::Set(kU8, kShape.bias) : stored;
   }
 
   // Gives a grid's codes their high bits.
   HWY_INLINE void join_codes() {
     HWY_UNROLL(16)
     for (int i = 0; i < kNumCodes / kLineBytes; ++i) {
-      const int bit = i * kLayout.high_bits;
       for (int v = 0; v < kTileVectors; ++v) {
-        const Bytes high = move_bits(line(kLayout.high_codes, bit / 8, v), (1 << kLayout.high_bits) - 1, bit % 8, 0);
+        Bytes high = field<kLayout.high_bits>(kLayout.high_codes, i / 8, i % 8, v);
+        if (kCoding.one_nudge) high |= move_bits(hn::LoadDup128(kU8, block_ + kLayout.signs), 1, i, kLayout.high_bits);
         auto* joined = reinterpret_cast<uint8_t*>(&joined_codes_[i * kLineBytes + v * kLanes * kQuadSize]);
         hn::StoreInterleaved2(line(kLayout.codes, i, v), high, kU8, joined);
       }
@@ -163,7 +182,7 @@ class PackedBlocks {
   }
 
   HWY_INLINE QuadPair grid_indices(int unit, int pair, int v) const {
-    constexpr int kSign = std::countr_zero(unsigned{Levels::kNegated});
+    constexpr int kSign = Levels::index_bits(kCoding) - 1;
     if constexpr (kCoding.code_width == kQuadSize) {
       const int code = unit * kQuadsPerUnit + 2 * pair;
       return {patterns(code, v) | move_bits(signs(unit, v), 1, pair, kSign),
@@ -175,7 +194,7 @@ class PackedBlocks {
     }
   }
 
-  const uint8_t* first_;
+  const uint8_t* next_;
   const uint8_t* block_ = nullptr;
   const uint32_t* patterns_ = nullptr;
   Bytes levels_;
@@ -186,10 +205,12 @@ class PackedBlocks {
 template <Shape kBlockShape>
 struct UnpackedSegment {
   static constexpr Shape kShape = kBlockShape;
-  static constexpr int kScales = std::max(kShape.scales_per_unit, 1);
+  static constexpr bool kFlips = kMultipliesPairs && kShape.full_range;
+  using Quad = std::conditional_t<kFlips, FlippedQuad, Bytes>;
 
   struct UnitFields {
-    Registers<QuadPair, kQuadsPerUnit / 2> quads;
+    Registers<std::array<Quad, 2>, kQuadsPerUnit / 2> quads;
+    std::array<typename Dot<kShape>::Total, kFlips ? kTileVectors : 0> offsets;
     Registers<typename Dot<kShape>::Scale, kShape.scales_per_unit> scales;
     Registers<Floats, kShape.has_min ? kShape.scales_per_unit : 0> mins;
   };
@@ -202,11 +223,11 @@ struct UnpackedSegment {
 
   std::array<Block, kUnitsPerSegment / kShape.units_per_block> blocks;
 
-  template <class Format>
-  HWY_NOINLINE HWY_FLATTEN void unpack(const std::byte* first, int num_blocks) {
-    PackedBlocks<Format> packed(first);
-    for (int index = 0; index < num_blocks; ++index) {
-      packed.open_block(index);
+  template <Coding kCoding>
+  HWY_NOINLINE HWY_FLATTEN void unpack(const std::byte* first, const Levels* levels, int num_columns) {
+    PackedBlocks<kCoding> packed(first, levels);
+    for (int index = 0; index < num_columns / kCoding.block_size; ++index) {
+      packed.next_block();
       Block& block = blocks[index];
       for (int v = 0; v < kTileVectors; ++v) {
         block.d[v] = packed.d(v);
@@ -225,7 +246,17 @@ struct UnpackedSegment {
     std::array<QuadPair, kQuadsPerUnit / 2> quads;
     HWY_UNROLL(4)
     for (int pair = 0; pair < kQuadsPerUnit / 2; ++pair) quads[pair] = packed.quads(unit, pair, v);
-    for (int pair = 0; pair < kQuadsPerUnit / 2; ++pair) fields.quads[pair][v] = quads[pair];
+    Shorts shortfall = hn::Zero(kI16);
+    HWY_UNROLL(4)
+    for (int pair = 0; pair < kQuadsPerUnit / 2; ++pair) {
+      if constexpr (kFlips) {
+        fields.quads[pair][v] = {FlippedQuad::of(quads[pair][0], shortfall),
+                                 FlippedQuad::of(quads[pair][1], shortfall)};
+      } else {
+        fields.quads[pair][v] = quads[pair];
+      }
+    }
+    if constexpr (kFlips) fields.offsets[v] = hn::WidenMulPairwiseAdd(kI32, shortfall, packed.scale(unit, 0, v));
     for (int half = 0; half < kShape.scales_per_unit; ++half) {
       fields.scales[half][v] = packed.scale(unit, half, v);
       if constexpr (kShape.has_min) fields.mins[half][v] = packed.min(unit, half, v);
@@ -239,14 +270,22 @@ class UnpackedBlocks {
  public:
   static constexpr Shape kShape = kBlockShape;
 
-  HWY_INLINE explicit UnpackedBlocks(const UnpackedSegment<kShape>* segment) : segment_(segment) {}
+  HWY_INLINE explicit UnpackedBlocks(const UnpackedSegment<kShape>& segment) : next_(segment.blocks.data()) {}
 
-  HWY_INLINE void open_block(int index) { block_ = &segment_->blocks[index]; }
+  HWY_INLINE void next_block() { block_ = next_++; }
   HWY_INLINE void prefetch(int /*unit*/) const {}
   HWY_INLINE Floats d(int v) const { return block_->d[v]; }
   HWY_INLINE Floats dmin(int v) const { return block_->dmin[v]; }
   HWY_INLINE Floats min(int unit, int half, int v) const { return block_->units[unit].mins[half][v]; }
-  HWY_INLINE QuadPair quads(int unit, int pair, int v) const { return block_->units[unit].quads[pair][v]; }
+  HWY_INLINE auto quads(int unit, int pair, int v) const { return block_->units[unit].quads[pair][v]; }
+
+  HWY_INLINE auto offset(int unit, int v) const {
+    if constexpr (UnpackedSegment<kShape>::kFlips) {
+      return block_->units[unit].offsets[v];
+    } else {
+      return Dot<kShape>::zero();
+    }
+  }
 
   HWY_INLINE auto scale(int unit, int half, int v) const {
     if constexpr (kShape.scales_per_unit == 0) {
@@ -257,7 +296,7 @@ class UnpackedBlocks {
   }
 
  private:
-  const UnpackedSegment<kShape>* segment_;
+  const UnpackedSegment<kShape>::Block* next_;
   const UnpackedSegment<kShape>::Block* block_ = nullptr;
 };
 

@@ -62,18 +62,21 @@ struct QuadDot {
   using Total = Floats;
   static constexpr int kParts = kQuadsPerUnit / kShape.chain;
 
+  static HWY_INLINE Total zero() { return hn::Zero(kF32); }
   static HWY_INLINE Scale scale_of(Ints scale) { return hn::ConvertTo(kF32, scale); }
-  static HWY_INLINE Chain start(const Segment& /*x*/, int /*unit*/, int /*part*/) { return hn::Zero(kI32); }
+  static HWY_INLINE Chain start(const Segment& /*x*/, ptrdiff_t /*unit*/, int /*part*/) { return hn::Zero(kI32); }
 
-  static HWY_INLINE Chain add(Chain chain, Bytes weights, SignedBytes values) {
-    if constexpr (kMultipliesSigned) {
-      return hn::SumOfMulQuadAccumulate(kI32, hn::BitCast(kI8, weights), values, chain);
-    } else {
-      return hn::SumOfMulQuadAccumulate(kI32, weights, values, chain);
+  static HWY_INLINE void add(Column<Chain>& chains, const Column<Bytes>& weights, SignedBytes values) {
+    for (int v = 0; v < kTileVectors; ++v) {
+      if constexpr (kMultipliesSigned) {
+        chains[v] = hn::SumOfMulQuadAccumulate(kI32, hn::BitCast(kI8, weights[v]), values, chains[v]);
+      } else {
+        chains[v] = hn::SumOfMulQuadAccumulate(kI32, weights[v], values, chains[v]);
+      }
     }
   }
 
-  static HWY_INLINE Total finish(Chain chain, Scale scale, Total total, const Segment& x, int unit, int part) {
+  static HWY_INLINE Total finish(Chain chain, Scale scale, Total total, const Segment& x, ptrdiff_t unit, int part) {
     Floats sum = hn::ConvertTo(kF32, chain);
     if (kShape.bias != 0) sum = hn::NegMulAdd(splat(kShape.bias), splat(x.sums[x.sum_index(kParts, unit, part)]), sum);
     if (kShape.scales_per_unit == 0) return sum;
@@ -81,6 +84,20 @@ struct QuadDot {
   }
 
   static HWY_INLINE Floats to_floats(Total total) { return total; }
+};
+
+// A quad of the full range, ready for many tokens. Where a weight is negative, the bits of the activation are flipped,
+// which is cheaper than negating it but gives -a - 1. So the unit's total falls short by those weights' magnitudes.
+struct FlippedQuad {
+  Bytes magnitudes;
+  SignedBytes flips;
+
+  static HWY_INLINE FlippedQuad of(Bytes weights, Shorts& shortfall) {
+    const SignedBytes integers = hn::BitCast(kI8, weights);
+    const FlippedQuad quad = {hn::BitCast(kU8, hn::Abs(integers)), hn::BroadcastSignBit(integers)};
+    shortfall -= hn::SatWidenMulPairwiseAdd(kI16, quad.magnitudes, quad.flips);
+    return quad;
+  }
 };
 
 // With products of pairs, which are summed in 16 bits for as long as they are sure to fit. A chain starts from minus
@@ -92,26 +109,37 @@ struct PairDot {
   using Total = Ints;
   static constexpr int kParts = kQuadsPerUnit / kShape.chain;
 
+  static HWY_INLINE Total zero() { return hn::Zero(kI32); }
   static HWY_INLINE Scale scale_of(Ints scale) { return hn::DupEven(hn::BitCast(kI16, scale)); }
 
-  static HWY_INLINE Chain start(const Segment& x, int unit, int part) {
+  static HWY_INLINE Chain start(const Segment& x, ptrdiff_t unit, int part) {
     if constexpr (kShape.bias == 0) return hn::Zero(kI16);
-    return hn::BitCast(kI16, hn::Set(kI32, x.pair_sums[x.sum_index(kParts, unit, part)])) * hn::Set(kI16, -kShape.bias);
+    return hn::BitCast(kI16, hn::Set(kI32, x.pair_sums[x.sum_index(kParts, unit, part)])) * hn::Set(kI16, kShape.bias);
   }
 
-  static HWY_INLINE Chain add(Chain chain, Bytes weights, SignedBytes values) {
-    if constexpr (kShape.full_range) {
-      // Biased, even one pair could saturate. So the signs move to the activations.
-      const SignedBytes integers = hn::BitCast(kI8, weights);
-      values = hn::IfNegativeThenNegOrUndefIfZero(integers, values);
-      weights = hn::BitCast(kU8, hn::Abs(integers));
-    }
-    return in_order(chain + hn::SatWidenMulPairwiseAdd(kI16, weights, values));
+  static HWY_INLINE Shorts multiply(Bytes weights, SignedBytes values) {
+    if constexpr (!kShape.full_range) return hn::SatWidenMulPairwiseAdd(kI16, weights, values);
+    // Biased, even one pair could saturate. So the signs move to the activations.
+    const SignedBytes integers = hn::BitCast(kI8, weights);
+    return hn::SatWidenMulPairwiseAdd(kI16, hn::BitCast(kU8, hn::Abs(integers)),
+                                      hn::IfNegativeThenNegOrUndefIfZero(integers, values));
   }
 
-  static HWY_INLINE Total finish(Chain chain, Scale scale, Total total, const Segment& /*x*/, int /*unit*/, int part) {
+  static HWY_INLINE Shorts multiply(const FlippedQuad& weights, SignedBytes values) {
+    return hn::SatWidenMulPairwiseAdd(kI16, weights.magnitudes, values ^ weights.flips);
+  }
+
+  template <class Quad>
+  static HWY_INLINE void add(Column<Chain>& chains, const Column<Quad>& weights, SignedBytes values) {
+    Column<Shorts> products;
+    for (int v = 0; v < kTileVectors; ++v) products[v] = in_order(multiply(weights[v], values));
+    for (int v = 0; v < kTileVectors; ++v) chains[v] = in_order(chains[v] + products[v]);
+  }
+
+  static HWY_INLINE Total finish(Chain chain, Scale scale, Total total, const Segment& /*x*/, ptrdiff_t /*unit*/,
+                                 int /*part*/) {
     const Ints sum = hn::WidenMulPairwiseAdd(kI32, chain, scale);
-    return in_order(part == 0 ? sum : total + sum);
+    return in_order(total + sum);
   }
 
   static HWY_INLINE Floats to_floats(Total total) { return hn::ConvertTo(kF32, total); }

@@ -10,50 +10,46 @@ HWY_BEFORE_NAMESPACE();
 namespace basalt::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int kPromptTokens = kFloatSums / kTileVectors;
-constexpr int kDecodeTokens = std::min(4, kPromptTokens / 2);
-
-// One tile times the kTokens tokens from `first` on. Columns take turns among kChains sums, which hides the latency of
-// an addition where there are few tokens.
-template <int kTokens, int kChains, class Weight>
-HWY_NOINLINE HWY_FLATTEN void multiply_tile(const Weight* tile, const Product& product, int first, float* out) {
+// Every result is one chain of multiply-adds over the columns. For one token, two tiles go together, to have enough
+// chains to hide the latency of an addition.
+template <int kTokens, int kTiles, class Weight>
+HWY_NOINLINE HWY_FLATTEN void multiply_tiles(const Product& product, ptrdiff_t first_tile, int first_token) {
   const ptrdiff_t width = product.input.width;
+  const Weight* tiles = reinterpret_cast<const Weight*>(product.tiles) + first_tile * kTileRows * width;
   std::array<const float*, kTokens> x;
-  for (int t = 0; t < kTokens; ++t) x[t] = product.input.values + product.tokens[first + t] * width;
+  for (int t = 0; t < kTokens; ++t) x[t] = product.input.values + product.tokens[first_token + t] * width;
 
-  std::array<Registers<Floats, kTokens>, kChains> chains;
-  for (auto& chain : chains) clear(chain);
+  std::array<Registers<Floats, kTokens>, kTiles> sums;
+  for (auto& of_tile : sums) clear(of_tile);
   for (ptrdiff_t column = 0; column < width; column += 2) {
-    prefetch_ahead(tile + column * kTileRows, 2 * sizeof(Weight) * kTileRows);
-    add_column<kTokens>(tile + column * kTileRows, x, column, chains.front());
-    add_column<kTokens>(tile + (column + 1) * kTileRows, x, column + 1, chains.back());
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const Weight* weights = tiles + (tile * width + column) * kTileRows;
+      prefetch_ahead(weights, 2 * sizeof(Weight) * kTileRows);
+      add_column<kTokens>(weights, x, column, sums[tile]);
+      add_column<kTokens>(weights + kTileRows, x, column + 1, sums[tile]);
+    }
   }
-  for (int t = 0; t < kTokens && kChains > 1; ++t) {
-    for (int v = 0; v < kTileVectors; ++v) chains.front()[t][v] += chains.back()[t][v];
-  }
-  store_rows(chains.front(), out + first * product.out_stride, product.out_stride);
+  float* out = product.out + first_token * product.out_stride + first_tile * kTileRows;
+  for (ptrdiff_t tile = 0; tile < kTiles; ++tile) store_rows(sums[tile], out + tile * kTileRows, product.out_stride);
 }
 
 template <class Weight>
-void multiply_tiles(const Product& product) {
-  const int num_tokens = product.tokens.count;
-  const int num_grouped = product.phase == Phase::kPrompt ? num_tokens / kPromptTokens * kPromptTokens : 0;
-  for (ptrdiff_t index = 0; index < product.num_tiles; ++index) {
-    const Weight* tile = reinterpret_cast<const Weight*>(product.tiles) + index * kTileRows * product.input.width;
-    float* out = product.out + index * kTileRows;
-    for (int first = 0; first < num_grouped; first += kPromptTokens) {
-      multiply_tile<kPromptTokens, 1>(tile, product, first, out);
-    }
-    for_groups<kDecodeTokens>(num_grouped, num_tokens, [&]<int kTokens>(int first) HWY_ATTR {
-      multiply_tile<kTokens, 2>(tile, product, first, out);
+void multiply_weights(const Product& product) {
+  if (product.tokens.count == 1) {
+    return for_groups<2>(0, product.num_tiles,
+                         [&]<int kTiles>(int tile) HWY_ATTR { multiply_tiles<1, kTiles, Weight>(product, tile, 0); });
+  }
+  for (int tile = 0; tile < product.num_tiles; ++tile) {
+    for_groups<kFloatRows>(0, product.tokens.count, [&]<int kTokens>(int token) HWY_ATTR {
+      multiply_tiles<kTokens, 1, Weight>(product, tile, token);
     });
   }
 }
 
 void multiply_floats(const Product& product) {
-  if (product.type == Type::kF16) return multiply_tiles<Half>(product);
-  if (product.type == Type::kBF16) return multiply_tiles<BFloat>(product);
-  multiply_tiles<float>(product);
+  if (product.type == Type::kF16) return multiply_weights<Half>(product);
+  if (product.type == Type::kBF16) return multiply_weights<BFloat>(product);
+  multiply_weights<float>(product);
 }
 
 }  // namespace

@@ -9,7 +9,6 @@
 
 #include "backends/cpu/layout.h"
 #include "ops/arithmetic.h"
-#include "ops/operands.h"
 
 namespace basalt::cpu {
 
@@ -21,11 +20,12 @@ struct alignas(64) Segment {
   std::array<float, kUnitsPerSegment> scales;
   // Of each unit, then of each half.
   std::array<float, size_t{3} * kUnitsPerSegment> sums;
-  // Of each unit, half and quarter in turn: two 16-bit sums, over the first and the last two values of its quads.
+  // Of each unit, half and quarter in turn: two negated 16-bit sums, over the first and the last two values of its
+  // quads.
   std::array<int32_t, size_t{7} * kUnitsPerSegment> pair_sums;
 
   // The index of a sum, if each unit is in `num_parts` parts.
-  static constexpr int sum_index(int num_parts, int unit, int part) {
+  static constexpr ptrdiff_t sum_index(int num_parts, ptrdiff_t unit, int part) {
     return (num_parts - 1) * kUnitsPerSegment + unit * num_parts + part;
   }
 };
@@ -51,10 +51,10 @@ struct Tokens {
 };
 
 // out[i][row] = that row of the tiles times tokens[i], for whole tiles. With quantized weights the bits are those of
-// ops/arithmetic.h; with floats, when decoding, they do not depend on the other tokens.
+// ops/arithmetic.h; with floats, they do not depend on the other tokens.
 struct Product {
   Type type = Type::kF32;
-  Phase phase = Phase::kDecode;
+  bool widened = false;
   const std::byte* tiles = nullptr;
   int num_tiles = 0;
   Activations input;

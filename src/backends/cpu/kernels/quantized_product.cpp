@@ -23,41 +23,49 @@ using Inputs = std::array<const Segment*, size_t{kTokens}>;
 
 // sums += float(unit . activations) * their scale, for the unit `unit` of its block and `x_unit` of its segment.
 template <int kTokens, class Blocks>
-HWY_INLINE void add_unit(const Blocks& weights, int unit, const Inputs<kTokens>& x, int x_unit,
+HWY_INLINE void add_unit(const Blocks& weights, int unit, const Inputs<kTokens>& x, ptrdiff_t x_unit,
                          Registers<Floats, kTokens>& sums) {
   constexpr Shape kShape = Blocks::kShape;
   using UnitDot = Dot<kShape>;
-  std::array<QuadPair, kTileVectors> pairs;
+  using Pair = decltype(weights.quads(0, 0, 0));
+  Column<Pair> pairs;
   Registers<typename UnitDot::Chain, kTokens> chains;
   Registers<typename UnitDot::Total, kTokens> totals;
-  clear(totals);
+  for (int v = 0; v < kTileVectors; ++v) {
+    for (auto& total : totals) total[v] = weights.offset(unit, v);
+  }
 
   HWY_UNROLL(8)
   for (int quad = 0; quad < kQuadsPerUnit; ++quad) {
     const int part = quad / kShape.chain;
-    for (int v = 0; v < kTileVectors && quad % 2 == 0; ++v) pairs[v] = weights.quads(unit, quad / 2, v);
+    Column<typename Pair::value_type> quads;
+    for (int v = 0; v < kTileVectors; ++v) {
+      if (quad % 2 == 0) pairs[v] = weights.quads(unit, quad / 2, v);
+      quads[v] = pairs[v][quad % 2];
+    }
     HWY_UNROLL(8)
     for (int t = 0; t < kTokens; ++t) {
       int32_t word = 0;
-      std::memcpy(&word, &x[t]->values[size_t{kUnitSize} * x_unit + size_t{kQuadSize} * quad], sizeof word);
-      const SignedBytes values = hn::BitCast(kI8, hn::Set(kI32, word));
-      HWY_UNROLL(4)
-      for (int v = 0; v < kTileVectors; ++v) {
-        if (quad % kShape.chain == 0) chains[t][v] = UnitDot::start(*x[t], x_unit, part);
-        chains[t][v] = UnitDot::add(chains[t][v], pairs[v][quad % 2], values);
-        if ((quad + 1) % kShape.chain != 0) continue;
+      std::memcpy(&word, &x[t]->values[kUnitSize * x_unit + kQuadSize * quad], sizeof word);
+      if (quad % kShape.chain == 0) chains[t].fill(UnitDot::start(*x[t], x_unit, part));
+      UnitDot::add(chains[t], quads, hn::BitCast(kI8, hn::Set(kI32, word)));
+      for (int v = 0; v < kTileVectors && (quad + 1) % kShape.chain == 0; ++v) {
         const auto scale = weights.scale(unit, quad * kShape.scales_per_unit / kQuadsPerUnit, v);
         totals[t][v] = UnitDot::finish(chains[t][v], scale, totals[t][v], *x[t], x_unit, part);
-        if (quad + 1 < kQuadsPerUnit) continue;
-        sums[t][v] = fused(UnitDot::to_floats(totals[t][v]), splat(x[t]->scales[x_unit]), sums[t][v]);
       }
+    }
+  }
+  HWY_UNROLL(8)
+  for (int t = 0; t < kTokens; ++t) {
+    for (int v = 0; v < kTileVectors; ++v) {
+      sums[t][v] = fused(UnitDot::to_floats(totals[t][v]), splat(x[t]->scales[x_unit]), sums[t][v]);
     }
   }
 }
 
 // The same for the unit's mins. Floats hold their products with sums of activations exactly.
 template <int kTokens, class Blocks>
-HWY_INLINE void add_mins(const Blocks& weights, int unit, const Inputs<kTokens>& x, int x_unit,
+HWY_INLINE void add_mins(const Blocks& weights, int unit, const Inputs<kTokens>& x, ptrdiff_t x_unit,
                          Registers<Floats, kTokens>& sums) {
   constexpr int kParts = Blocks::kShape.scales_per_unit;
   HWY_UNROLL(8)
@@ -72,24 +80,10 @@ HWY_INLINE void add_mins(const Blocks& weights, int unit, const Inputs<kTokens>&
   }
 }
 
-// The part of a product that one segment of one tile makes.
-struct Pass {
-  const Segment* segments;  // [token]
-  int num_blocks;
-  bool is_first;  // There is nothing to add to.
-  Tokens tokens;
-  float* out;
-  ptrdiff_t out_stride;
-};
-
-// The loop over a segment of ops/arithmetic.h, for the kTokens tokens from `first` on.
-template <int kTokens, class Blocks, class Source>
-HWY_NOINLINE HWY_FLATTEN void multiply_segment(const Source* source, const Pass& pass, int first) {
+// The loop over a segment of ops/arithmetic.h.
+template <int kTokens, class Blocks>
+HWY_INLINE Registers<Floats, kTokens> multiply_segment(Blocks& weights, int num_columns, const Inputs<kTokens>& x) {
   constexpr int kUnits = Blocks::kShape.units_per_block;
-  Blocks weights(source);
-  Inputs<kTokens> x;
-  for (int t = 0; t < kTokens; ++t) x[t] = pass.segments + pass.tokens[first + t];
-
   Registers<Floats, kTokens> sums;
   Registers<Floats, kTokens> block_sums;
   const auto add_block = [&](const auto& factor) HWY_ATTR {
@@ -102,64 +96,116 @@ HWY_NOINLINE HWY_FLATTEN void multiply_segment(const Source* source, const Pass&
   clear(sums);
   clear(block_sums);
 
-  const int num_blocks = kUnits == kUnitsPerSegment ? 1 : pass.num_blocks;
+  const ptrdiff_t num_units = kUnits == kUnitsPerSegment ? kUnits : num_columns / kUnitSize;
   HWY_UNROLL(1)
-  for (int block = 0; block < num_blocks; ++block) {
-    weights.open_block(block);
+  for (ptrdiff_t first = 0; first < num_units; first += kUnits) {
+    weights.next_block();
     HWY_UNROLL(1)
     for (int unit = 0; unit < kUnits; ++unit) {
       weights.prefetch(unit);
-      add_unit<kTokens>(weights, unit, x, block * kUnits + unit, block_sums);
+      add_unit<kTokens>(weights, unit, x, first + unit, block_sums);
     }
     add_block([&](int v) HWY_ATTR { return weights.d(v); });
     if constexpr (Blocks::kShape.has_min) {
-      HWY_UNROLL(1)
-      for (int unit = 0; unit < kUnits; ++unit) add_mins<kTokens>(weights, unit, x, block * kUnits + unit, block_sums);
+      HWY_UNROLL(2)
+      for (int unit = 0; unit < kUnits; ++unit) add_mins<kTokens>(weights, unit, x, first + unit, block_sums);
       add_block([&](int v) HWY_ATTR { return weights.dmin(v); });
     }
   }
-
-  float* out = pass.out + first * pass.out_stride;
-  HWY_UNROLL(8)
-  for (int t = 0; t < kTokens; ++t) {
-    for (int v = 0; v < kTileVectors; ++v) {
-      sums[t][v] += pass.is_first ? hn::Zero(kF32) : load_floats(out + t * pass.out_stride + v * kLanes);
-    }
-  }
-  store_rows(sums, out, pass.out_stride);
+  return sums;
 }
 
-// A few tokens take the weights as they are decoded into registers. For more, a segment is unpacked once.
-template <Quantized Format>
-void multiply_format(const Product& product) {
-  using Packed = PackedBlocks<Format>;
-  using Unpacked = UnpackedBlocks<Packed::kShape>;
-  const int num_tokens = product.tokens.count;
-  const int num_unpacked = num_tokens < 2 * kUnpackedTokens ? 0 : num_tokens / kUnpackedTokens * kUnpackedTokens;
-  UnpackedSegment<Packed::kShape> unpacked;
+template <int kTokens>
+HWY_INLINE Inputs<kTokens> inputs_of(const Segment* segments, const Tokens& tokens, int first) {
+  Inputs<kTokens> x;
+  HWY_UNROLL(8)
+  for (int t = 0; t < kTokens; ++t) x[t] = segments + tokens[first + t];
+  return x;
+}
 
-  const std::byte* weights = product.tiles;
-  for (ptrdiff_t tile = 0; tile < product.num_tiles; ++tile) {
-    Pass pass{product.input.segments, 0, true, product.tokens, product.out + tile * kTileRows, product.out_stride};
+// Adds a segment's sums to the results of those before it.
+template <int kTokens>
+HWY_INLINE void add_results(Registers<Floats, kTokens> sums, bool is_first, float* out, ptrdiff_t stride) {
+  HWY_UNROLL(8)
+  for (int t = 0; t < kTokens; ++t) {
+    for (int v = 0; v < kTileVectors; ++v)
+      sums[t][v] += is_first ? hn::Zero(kF32) : load_floats(out + t * stride + v * kLanes);
+  }
+  store_rows(sums, out, stride);
+}
+
+// All tiles times the kTokens tokens from `first` on, which take the weights as they are decoded into registers.
+template <Coding kCoding, int kTokens>
+HWY_NOINLINE HWY_FLATTEN void multiply_packed(const Product product, const Levels* levels, int first) {
+  PackedBlocks<kCoding> weights(product.tiles, levels);
+  float* out = product.out + first * product.out_stride;
+  for (int tile = 0; tile < product.num_tiles; ++tile, out += kTileRows) {
+    Inputs<kTokens> x = inputs_of<kTokens>(product.input.segments, product.tokens, first);
     for (int rest = product.input.width; rest > 0; rest -= kSegmentSize) {
-      pass.num_blocks = std::min(rest, kSegmentSize) / Format::kCoding.block_size;
-      if (num_unpacked > 0) unpacked.template unpack<Format>(weights, pass.num_blocks);
-      for (int first = 0; first < num_unpacked; first += kUnpackedTokens) {
-        multiply_segment<kUnpackedTokens, Unpacked>(&unpacked, pass, first);
-      }
-      for_groups<kPackedTokens>(num_unpacked, num_tokens, [&]<int kTokens>(int first) HWY_ATTR {
-        multiply_segment<kTokens, Packed>(weights, pass, first);
-      });
-      weights += ptrdiff_t{pass.num_blocks} * Packed::kLayout.size;
-      pass.segments += product.input.num_tokens;
-      pass.is_first = false;
+      const auto sums = multiply_segment<kTokens>(weights, std::min(rest, kSegmentSize), x);
+      add_results<kTokens>(sums, rest == product.input.width, out, product.out_stride);
+      for (const Segment*& segment : x) segment += product.input.num_tokens;
     }
+  }
+}
+
+// One segment of the product's only tile times its tokens, which are a multiple of kUnpackedTokens.
+template <Shape kShape>
+HWY_NOINLINE HWY_FLATTEN void multiply_unpacked(const UnpackedSegment<kShape>& segment, int column,
+                                                const Product product) {
+  const Segment* segments = product.input.segments + ptrdiff_t{column} / kSegmentSize * product.input.num_tokens;
+  const int num_columns = std::min(product.input.width - column, kSegmentSize);
+  for (int first = 0; first < product.tokens.count; first += kUnpackedTokens) {
+    // The next tokens' values and scales come from the second-level cache meanwhile.
+    const bool is_last = first + kUnpackedTokens == product.tokens.count;
+    const auto next = is_last ? inputs_of<kUnpackedTokens>(segments + product.input.num_tokens, product.tokens, 0)
+                              : inputs_of<kUnpackedTokens>(segments, product.tokens, first + kUnpackedTokens);
+    for (const Segment* x : next) {
+      for (int i = 0; i <= kSegmentSize; i += kLineBytes) hwy::Prefetch(reinterpret_cast<const char*>(x) + i);
+    }
+    UnpackedBlocks<kShape> weights(segment);
+    const auto sums = multiply_segment<kUnpackedTokens>(weights, num_columns,
+                                                        inputs_of<kUnpackedTokens>(segments, product.tokens, first));
+    add_results<kUnpackedTokens>(sums, column == 0, product.out + first * product.out_stride, product.out_stride);
+  }
+}
+
+template <Coding kCoding>
+HWY_NOINLINE void multiply_coding(const Product& product, const Levels* levels) {
+  using Packed = PackedBlocks<kCoding>;
+  const auto multiply_from = [&](int first, const Product& part) HWY_ATTR {
+    for_groups<kPackedTokens>(first, part.tokens.count, [&]<int kTokens>(int group) HWY_ATTR {
+      multiply_packed<kCoding, kTokens>(part, levels, group);
+    });
+  };
+  if (product.tokens.count <= kPackedTokens) return multiply_from(0, product);
+
+  // A tile at a time, so that it is read from memory once.
+  const int num_unpacked =
+      product.tokens.count < 2 * kUnpackedTokens ? 0 : product.tokens.count / kUnpackedTokens * kUnpackedTokens;
+  Product tile = product;
+  tile.num_tiles = 1;
+  for (int index = 0; index < product.num_tiles; ++index) {
+    Product grouped = tile;
+    grouped.tokens.count = num_unpacked;
+    for (int column = 0; column < product.input.width && num_unpacked > 0; column += kSegmentSize) {
+      UnpackedSegment<Packed::kShape> segment;
+      segment.template unpack<kCoding>(tile.tiles + Packed::bytes_of(column), levels,
+                                       std::min(product.input.width - column, kSegmentSize));
+      multiply_unpacked(segment, column, grouped);
+    }
+    multiply_from(num_unpacked, tile);
+    tile.tiles += Packed::bytes_of(product.input.width);
+    tile.out += kTileRows;
   }
 }
 
 void multiply_quantized(const Product& product) {
   formats::All::dispatch(product.type, [&]<class Format> {
-    if constexpr (Quantized<Format>) multiply_format<Format>(product);
+    if constexpr (Quantized<Format>) {
+      if (product.widened) return multiply_coding<widened(Format::kCoding)>(product, levels_of<Format>());
+      multiply_coding<Format::kCoding>(product, levels_of<Format>());
+    }
   });
 }
 

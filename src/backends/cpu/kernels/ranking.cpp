@@ -77,7 +77,8 @@ uint64_t score_logits(const SamplingRule& rule, const float* logits, const int32
 
 void weigh_scores(const SamplingRule& rule, const float* scores, float best, int count, float* masses) {
   const Floats temperature = splat(rule.temperature);
-  const auto mass = [&](Floats score) HWY_ATTR { return exponential((score - splat(best)) / temperature) * splat(0x1p32F); };
+  const auto mass = [&](Floats score)
+                        HWY_ATTR { return exponential((score - splat(best)) / temperature) * splat(0x1p32F); };
   transform(masses, count, mass, scores);
 }
 

@@ -10,6 +10,7 @@
 #include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -41,6 +42,10 @@ using Bytes = hn::Vec<hn::ScalableTag<uint8_t>>;
 
 inline constexpr ptrdiff_t kLanes = hn::MaxLanes(kF32);
 inline constexpr int kTileVectors = kTileRows / kLanes;
+
+// A lane for each row of a tile.
+template <class Vector>
+using Column = std::array<Vector, kTileVectors>;
 
 // Vectors meant for registers. Every loop over them is unrolled.
 template <class Vector, int kRows, int kColumns = kTileVectors>
@@ -117,8 +122,9 @@ HWY_INLINE void prefetch_ahead(const void* weights, int size_bytes) {
   for (int i = 0; i < size_bytes; i += kLineBytes) hwy::Prefetch(static_cast<const char*>(weights) + kDistance + i);
 }
 
-// The most sums that a float product keeps in registers.
+// The most sums that a float product keeps in registers, and the most rows of them for a tile.
 inline constexpr int kFloatSums = 12;
+inline constexpr int kFloatRows = std::min(8, kFloatSums / kTileVectors);
 
 // sums[i] += column * x[i][index], for a column of a tile of floats.
 template <int kCount, class Weight>

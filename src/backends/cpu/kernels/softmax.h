@@ -49,7 +49,9 @@ struct QueryBlock {
   static constexpr int kChunkSize = 48;  // Positions whose keys and values are widened at once, for all the queries.
   static constexpr int kPadding = 16;    // Of those rows: a power of two apart, they would share a few cache sets.
 
-  static constexpr size_t scratch_size(size_t width) { return 2 * (kChunkSize * (width + kPadding) + kMaxQueries * width); }
+  static constexpr size_t scratch_size(size_t width) {
+    return 2 * (kChunkSize * (width + kPadding) + kMaxQueries * width);
+  }
 
   const float* queries = nullptr;
   int num_queries = 0;

@@ -14,8 +14,6 @@ namespace {
 
 constexpr int kChunkSize = QueryBlock::kChunkSize;
 constexpr int kMaxTiles = QueryBlock::kMaxQueries / kTileRows;
-constexpr int kRowsAtOnce = kFloatSums / kTileVectors;
-using TileRow = std::array<Floats, kTileVectors>;
 
 constexpr ptrdiff_t padded(ptrdiff_t width) { return width + QueryBlock::kPadding; }
 
@@ -23,17 +21,17 @@ constexpr ptrdiff_t padded(ptrdiff_t width) { return width + QueryBlock::kPaddin
 struct Tile {
   float* queries;
   float* sums;
-  TileRow positions;
+  Column<Floats> positions;
   int last_position;
-  TileRow best;
-  TileRow total;
+  Column<Floats> best;
+  Column<Floats> total;
 };
 
 // out[row] = fade * out[row] + the sum over columns of tile[column] * x[row * row_step + column * column_step].
 // Without a fade, `out` is only written.
 HWY_NOINLINE HWY_FLATTEN void multiply(const float* tile, int num_columns, const float* x, ptrdiff_t row_step,
-                                       ptrdiff_t column_step, int num_rows, const TileRow* fade, float* out) {
-  for_groups<kRowsAtOnce>(0, num_rows, [&]<int kCount>(ptrdiff_t first) HWY_ATTR {
+                                       ptrdiff_t column_step, int num_rows, const Column<Floats>* fade, float* out) {
+  for_groups<kFloatRows>(0, num_rows, [&]<int kCount>(ptrdiff_t first) HWY_ATTR {
     float* rows = out + first * kTileRows;
     std::array<const float*, kCount> inputs;
     Registers<Floats, kCount> sums;
@@ -50,13 +48,14 @@ HWY_NOINLINE HWY_FLATTEN void multiply(const float* tile, int num_columns, const
 }
 
 // Turns the scores of the positions from `first` on into weights, and returns the factor of the sums so far.
-HWY_INLINE TileRow weigh(float* scores, int first, int size, Tile& tile) {
-  TileRow fade;
+HWY_INLINE Column<Floats> weigh(float* scores, int first, int size, Tile& tile) {
+  Column<Floats> fade;
   for (int v = 0; v < kTileVectors; ++v, scores += kLanes) {
     const Floats num_ahead = tile.positions[v] - splat(static_cast<float>(first));
     const auto sees = [&](ptrdiff_t i) HWY_ATTR { return splat(static_cast<float>(i)) <= num_ahead; };
     Floats best = tile.best[v];
-    for (ptrdiff_t i = 0; i < size; ++i) best = hn::Max(best, hn::IfThenElse(sees(i), load_floats(scores + i * kTileRows), tile.best[v]));
+    for (ptrdiff_t i = 0; i < size; ++i)
+      best = hn::Max(best, hn::IfThenElse(sees(i), load_floats(scores + i * kTileRows), tile.best[v]));
 
     fade[v] = exponential(tile.best[v] - best);
     Floats total = tile.total[v] * fade[v];
@@ -115,7 +114,7 @@ void attend_by_lanes(const CachedHead& head, const QueryBlock& block, float* scr
       if (size <= 0) continue;
       alignas(kLineBytes) std::array<float, size_t{kChunkSize} * kTileRows> scores;
       multiply(tile.queries, head.width, keys, padded(width), 1, size, nullptr, scores.data());
-      const TileRow fade = weigh(scores.data(), first, size, tile);
+      const Column<Floats> fade = weigh(scores.data(), first, size, tile);
       multiply(scores.data(), size, values, 1, padded(width), head.width, &fade, tile.sums);
     }
   }

@@ -37,7 +37,8 @@ HWY_INLINE hn::Vec128<float> add_blocks(Tag /*tag*/, hn::Vec<Tag> vector) {
 
 // The sum of the lanes of each vector.
 HWY_INLINE hn::Vec128<float> add_lanes(const std::array<Floats, kSums>& sums) {
-  const auto fold = [](Floats a, Floats b) HWY_ATTR { return hn::InterleaveLower(kF32, a, b) + hn::InterleaveUpper(kF32, a, b); };
+  const auto fold = [](Floats a, Floats b)
+                        HWY_ATTR { return hn::InterleaveLower(kF32, a, b) + hn::InterleaveUpper(kF32, a, b); };
   return add_blocks(kF32, fold(fold(sums[0], sums[2]), fold(sums[1], sums[3])));
 }
 

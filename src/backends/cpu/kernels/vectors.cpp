@@ -24,7 +24,8 @@ float dot(const float* a, const float* b, int count) {
     }
   }
   Floats sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-  for (; i < count; i += kLanes) sum = hn::MulAdd(hn::LoadN(kF32, a + i, count - i), hn::LoadN(kF32, b + i, count - i), sum);
+  for (; i < count; i += kLanes)
+    sum = hn::MulAdd(hn::LoadN(kF32, a + i, count - i), hn::LoadN(kF32, b + i, count - i), sum);
   return hn::ReduceSum(kF32, sum);
 }
 
@@ -35,8 +36,9 @@ void scale(float factor, const float* x, int count, float* out) {
 void normalize(const float* x, int count, const Norm& norm, ptrdiff_t first_gain, float* out) {
   if (norm.gain == nullptr) return scale(1, x, count, out);
   const Floats factor = splat(1 / std::sqrt(dot(x, x, count) / static_cast<float>(count) + norm.epsilon));
-  transform(out, count, [&](Floats value, Floats gain) HWY_ATTR { return value * (factor * gain); }, x,
-            norm.gain + first_gain);
+  transform(
+      out, count, [&](Floats value, Floats gain) HWY_ATTR { return value * (factor * gain); }, x,
+      norm.gain + first_gain);
 }
 
 void add_scaled(float factor, const float* x, int count, float* sums) {
@@ -69,12 +71,15 @@ void convolve(const Convolution& convolution, int num_tokens, const float* x, pt
   }
 
   // The history and `x` as one run of tokens.
-  const auto input = [&](ptrdiff_t t) { return t < length ? convolution.history + t * count : x + (t - length) * x_stride; };
+  const auto input = [&](ptrdiff_t t) {
+    return t < length ? convolution.history + t * count : x + (t - length) * x_stride;
+  };
   for (ptrdiff_t t = 0; t < num_tokens; ++t, out += out_stride) {
     transform(out, count, [](Floats a, Floats b) HWY_ATTR { return a * b; }, convolution.scratch, input(t));
     for (ptrdiff_t tap = 1; tap < num_taps; ++tap) {
-      transform(out, count, [](Floats a, Floats b, Floats sum) HWY_ATTR { return hn::MulAdd(a, b, sum); },
-                convolution.scratch + tap * count, input(t + tap * convolution.dilation), out);
+      transform(
+          out, count, [](Floats a, Floats b, Floats sum) HWY_ATTR { return hn::MulAdd(a, b, sum); },
+          convolution.scratch + tap * count, input(t + tap * convolution.dilation), out);
     }
     apply_silu(out, count, out);
   }
