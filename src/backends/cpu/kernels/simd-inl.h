@@ -40,6 +40,9 @@ using Words = hn::Vec<hn::ScalableTag<uint32_t>>;
 using Shorts = hn::Vec<hn::ScalableTag<int16_t>>;
 using Bytes = hn::Vec<hn::ScalableTag<uint8_t>>;
 
+// A target with neither fused multiply-adds nor half precision. It must be right, and need not be fast.
+inline constexpr bool kIsBaseline = !HWY_NATIVE_FMA;
+
 inline constexpr ptrdiff_t kLanes = hn::MaxLanes(kF32);
 inline constexpr int kTileVectors = kTileRows / kLanes;
 
@@ -83,7 +86,11 @@ HWY_INLINE Floats splat(float value) { return hn::Set(kF32, value); }
 HWY_INLINE Floats load_floats(const float* from) { return hn::LoadU(kF32, from); }
 
 HWY_INLINE Floats load_floats(const Half* from) {
-  return hn::PromoteTo(kF32, hn::BitCast(kNarrow<hwy::float16_t>, hn::LoadU(kNarrow<uint16_t>, &from->bits)));
+  const Floats values =
+      hn::PromoteTo(kF32, hn::BitCast(kNarrow<hwy::float16_t>, hn::LoadU(kNarrow<uint16_t>, &from->bits)));
+  if constexpr (!kIsBaseline) return values;
+  // Highway's emulation takes infinities and NaNs for large numbers.
+  return values | hn::IfThenElseZero(hn::Abs(values) > splat(65504), splat(INFINITY));
 }
 
 HWY_INLINE Floats load_floats(const BFloat* from) {
