@@ -26,7 +26,7 @@ void store_fields(const std::array<uint32_t, 8>& fields, uint8_t* lines) {
       words[piece.line] |= (fields[field] >> piece.to & ((1U << piece.size) - 1) * 0x01010101U) << piece.from;
     }
   }
-  for (size_t line = 0; line < kBits; ++line) store(words[line], lines + line * kLineBytes);
+  for (ptrdiff_t line = 0; line < kBits; ++line) store(words[line], lines + line * kLineBytes);
 }
 
 // The word of signs for each byte of a unit's signs, as its first.

@@ -31,13 +31,13 @@ void prepare(Context& context, const Input& input, const Activations& to, int nu
   const int width = to.width / num_streams;
   const auto rows = context.take_per_thread<float>(width);
   context.for_each(to.num_tokens * num_streams, width, [&](int item, int thread) {
-    const int column = item % num_streams * width;
+    const int first = item % num_streams * width;
     const float* x = input.values + ptrdiff_t{item} * width;
     if (input.norm.gain != nullptr) {
-      normalize(x, width, input.norm, column, rows[thread]);
+      normalize(x, width, input.norm, first, rows[thread]);
       x = rows[thread];
     }
-    to.set(item / num_streams, column, x, width);
+    to.set(item / num_streams, first, x, width);
   });
 }
 
@@ -52,8 +52,7 @@ void multiply(const Rows& rows, const Activations& input, Tokens tokens, float* 
                         .tokens = tokens,
                         .out = out,
                         .out_stride = out_stride};
-  if (is_quantized(*rows.matrix)) return multiply_quantized(product);
-  multiply_floats(product);
+  (is_quantized(*rows.matrix) ? multiply_quantized : multiply_floats)(product);
 }
 
 void emit(const Output& output, ptrdiff_t token, const Rows& rows, const float* y) {

@@ -24,8 +24,11 @@ class Rotation {
   // out = rope(rms(head))
   void apply(const float* head, int width, const Norm& norm, float* out) const {
     normalize(head, width, norm, 0, out);
-    if (pairs_ == Rope::Pairs::kAdjacent) return rotate<2>(out, out + 1);
-    rotate<1>(out, out + num_pairs_);
+    if (pairs_ == Rope::Pairs::kAdjacent) {
+      rotate<2>(out, out + 1);
+    } else {
+      rotate<1>(out, out + num_pairs_);
+    }
   }
 
  private:

@@ -91,7 +91,10 @@ void execute(Context& context, const Step& step, const SelectBlocks& op) {
     context.for_each(count, int64_t{8} * num_scored, [&](int t, int thread) {
       int32_t* blocks = selection.blocks + ptrdiff_t{first + t} * selection.budget;
       const int size = num_blocks(first + t);
-      if (size <= selection.budget) return std::iota(blocks, blocks + size, 0);
+      if (size <= selection.budget) {
+        std::iota(blocks, blocks + size, 0);
+        return;
+      }
       const std::span<const float> row(scores + t * most_blocks, size);
       std::ranges::transform(select_best(row, selection.budget, keys[thread]), blocks, rank_index);
       std::sort(blocks, blocks + selection.budget);

@@ -15,12 +15,12 @@ constexpr size_t kChunkBytes = 32 * kHugePageBytes;
 
 // A last part of a huge page gets small pages, and so takes no more than its size.
 Buffer map_huge_pages(size_t size_bytes) {
-  const Buffer mapping = map_pages(size_bytes + kHugePageBytes);
+  Buffer mapping = map_pages(size_bytes + kHugePageBytes);
   std::byte* aligned = mapping.get() + -reinterpret_cast<uintptr_t>(mapping.get()) % kHugePageBytes;
 #ifdef MADV_HUGEPAGE
   madvise(aligned, size_bytes, MADV_HUGEPAGE);
 #endif
-  return {mapping, aligned};
+  return {std::move(mapping), aligned};
 }
 
 }  // namespace

@@ -189,7 +189,7 @@ class PackedBlocks {
               patterns(code + 1, v) | move_bits(signs(unit, v), 1, pair + 4, kSign)};
     } else {
       Bytes both = patterns(unit * kCoding.codes_per_unit() + pair, v);
-      if constexpr (kCoding.codes == Codes::kSignedGrid) both |= move_bits(signs(unit, v), 0x11, pair, kSign);
+      if (kCoding.codes == Codes::kSignedGrid) both |= move_bits(signs(unit, v), 0x11, pair, kSign);
       return {move_bits(both, 15, 0, 0), move_bits(both, 15, 4, 0)};
     }
   }
@@ -246,17 +246,15 @@ struct UnpackedSegment {
     std::array<QuadPair, kQuadsPerUnit / 2> quads;
     HWY_UNROLL(4)
     for (int pair = 0; pair < kQuadsPerUnit / 2; ++pair) quads[pair] = packed.quads(unit, pair, v);
-    Shorts shortfall = hn::Zero(kI16);
-    HWY_UNROLL(4)
-    for (int pair = 0; pair < kQuadsPerUnit / 2; ++pair) {
-      if constexpr (kFlips) {
-        fields.quads[pair][v] = {FlippedQuad::of(quads[pair][0], shortfall),
-                                 FlippedQuad::of(quads[pair][1], shortfall)};
-      } else {
-        fields.quads[pair][v] = quads[pair];
-      }
+    if constexpr (kFlips) {
+      Shorts shortfall = hn::Zero(kI16);
+      HWY_UNROLL(8)
+      for (int i = 0; i < kQuadsPerUnit; ++i)
+        fields.quads[i / 2][v][i % 2] = FlippedQuad::of(quads[i / 2][i % 2], shortfall);
+      fields.offsets[v] = hn::WidenMulPairwiseAdd(kI32, shortfall, packed.scale(unit, 0, v));
+    } else {
+      for (int pair = 0; pair < kQuadsPerUnit / 2; ++pair) fields.quads[pair][v] = quads[pair];
     }
-    if constexpr (kFlips) fields.offsets[v] = hn::WidenMulPairwiseAdd(kI32, shortfall, packed.scale(unit, 0, v));
     for (int half = 0; half < kShape.scales_per_unit; ++half) {
       fields.scales[half][v] = packed.scale(unit, half, v);
       if constexpr (kShape.has_min) fields.mins[half][v] = packed.min(unit, half, v);

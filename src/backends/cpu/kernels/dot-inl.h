@@ -46,7 +46,9 @@ struct Shape {
     if (shape.full_range) {
       shape.bias = kMultipliesPairs || kMultipliesSigned ? 0 : 128;
     } else {
-      shape.bias = linear ? coding.bias : kMultipliesSigned ? 0 : static_cast<int>(std::bit_ceil(unsigned(largest)));
+      shape.bias = linear              ? coding.bias
+                   : kMultipliesSigned ? 0
+                                       : static_cast<int>(std::bit_ceil(static_cast<unsigned>(largest)));
     }
     shape.chain = coding.scale_span / kQuadSize;
     while (kMultipliesPairs && shape.chain > 1 && 2 * shape.chain * largest * 127 > INT16_MAX) shape.chain /= 2;
@@ -78,7 +80,8 @@ struct QuadDot {
 
   static HWY_INLINE Total finish(Chain chain, Scale scale, Total total, const Segment& x, ptrdiff_t unit, int part) {
     Floats sum = hn::ConvertTo(kF32, chain);
-    if (kShape.bias != 0) sum = hn::NegMulAdd(splat(kShape.bias), splat(x.sums[x.sum_index(kParts, unit, part)]), sum);
+    if (kShape.bias != 0)
+      sum = hn::NegMulAdd(splat(kShape.bias), splat(x.sums[Segment::sum_index(kParts, unit, part)]), sum);
     if (kShape.scales_per_unit == 0) return sum;
     return part == 0 ? sum * scale : hn::MulAdd(sum, scale, total);
   }
@@ -114,7 +117,8 @@ struct PairDot {
 
   static HWY_INLINE Chain start(const Segment& x, ptrdiff_t unit, int part) {
     if constexpr (kShape.bias == 0) return hn::Zero(kI16);
-    return hn::BitCast(kI16, hn::Set(kI32, x.pair_sums[x.sum_index(kParts, unit, part)])) * hn::Set(kI16, kShape.bias);
+    return hn::BitCast(kI16, hn::Set(kI32, x.pair_sums[Segment::sum_index(kParts, unit, part)])) *
+           hn::Set(kI16, kShape.bias);
   }
 
   static HWY_INLINE Shorts multiply(Bytes weights, SignedBytes values) {

@@ -47,9 +47,13 @@ void multiply_weights(const Product& product) {
 }
 
 void multiply_floats(const Product& product) {
-  if (product.type == Type::kF16) return multiply_weights<Half>(product);
-  if (product.type == Type::kBF16) return multiply_weights<BFloat>(product);
-  multiply_weights<float>(product);
+  if (product.type == Type::kF16) {
+    multiply_weights<Half>(product);
+  } else if (product.type == Type::kBF16) {
+    multiply_weights<BFloat>(product);
+  } else {
+    multiply_weights<float>(product);
+  }
 }
 
 }  // namespace

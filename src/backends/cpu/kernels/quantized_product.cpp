@@ -73,8 +73,8 @@ HWY_INLINE void add_mins(const Blocks& weights, int unit, const Inputs<kTokens>&
     const float* x_sums = &x[t]->sums[Segment::sum_index(std::max(kParts, 1), x_unit, 0)];
     for (int v = 0; v < kTileVectors; ++v) {
       Floats total = splat(x_sums[0]);
-      if constexpr (kParts > 0) total *= weights.min(unit, 0, v);
-      if constexpr (kParts > 1) total = hn::MulAdd(splat(x_sums[1]), weights.min(unit, 1, v), total);
+      if (kParts > 0) total *= weights.min(unit, 0, v);
+      if (kParts > 1) total = hn::MulAdd(splat(x_sums[1]), weights.min(unit, 1, v), total);
       sums[t][v] = fused(total, splat(x[t]->scales[x_unit]), sums[t][v]);
     }
   }

@@ -11,7 +11,7 @@ namespace basalt::cpu::HWY_NAMESPACE {
 namespace {
 
 // The columns of S do not meet, so it is kept as strips of columns, [strip][row][column]. A strip takes all the tokens
-// while it is in the first-level cache, with one sweep for each: writing a token's change goes with reading for the
+// while it is in the first-level cache, in one sweep each: writing a token's change goes with reading for the
 // next.
 constexpr int kStripVectors = 2;
 constexpr ptrdiff_t kStripColumns = kStripVectors * kLanes;

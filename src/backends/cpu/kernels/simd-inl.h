@@ -124,7 +124,7 @@ HWY_INLINE Floats silu(Floats x) { return x / (splat(1) + exponential(hn::Neg(x)
 
 // Weights stream from memory once, and the processor's own prefetcher stops at every page.
 HWY_INLINE void prefetch_ahead(const void* weights, int size_bytes) {
-  constexpr int kDistance = 2048;
+  constexpr int kDistance = 4096;
   HWY_UNROLL(16)
   for (int i = 0; i < size_bytes; i += kLineBytes) hwy::Prefetch(static_cast<const char*>(weights) + kDistance + i);
 }

@@ -34,7 +34,10 @@ void scale(float factor, const float* x, int count, float* out) {
 }
 
 void normalize(const float* x, int count, const Norm& norm, ptrdiff_t first_gain, float* out) {
-  if (norm.gain == nullptr) return scale(1, x, count, out);
+  if (norm.gain == nullptr) {
+    scale(1, x, count, out);
+    return;
+  }
   const Floats factor = splat(1 / std::sqrt(dot(x, x, count) / static_cast<float>(count) + norm.epsilon));
   transform(
       out, count, [&](Floats value, Floats gain) HWY_ATTR { return value * (factor * gain); }, x,
