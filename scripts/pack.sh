@@ -20,7 +20,7 @@ carry() {
   done
 }
 
-carry "$build/basalt" "$files" "$files/lib"
+for program in "$build/basalt" "$build"/examples/*_example; do carry "$program" "$files" "$files/lib"; done
 for program in "$build"/tests/*_test; do carry "$program" "$files/tests" "$files/lib"; done
 
 # Every program holds its own copy of the kernels. One long window of compression stores them once.

@@ -1,3 +1,5 @@
+basalt_test(cuda SOURCES validation_test.cpp LINK basalt_cuda)
 if(BASALT_CUDA)
-  basalt_test(cuda SOURCES configurations.cpp LINK basalt_parity basalt_cuda)
+  target_sources(cuda_test PRIVATE configurations.cpp library_test.cpp)
+  target_link_libraries(cuda_test PRIVATE basalt_parity)
 endif()

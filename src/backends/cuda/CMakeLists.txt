@@ -1,5 +1,5 @@
 if(NOT BASALT_CUDA)
-  basalt_library(cuda SOURCES absent.cpp PUBLIC basalt_ops)
+  basalt_library(cuda SOURCES absent.cpp validation.cpp PUBLIC basalt_ops)
   return()
 endif()
 
@@ -12,6 +12,7 @@ find_package(CUDAToolkit 12.8 REQUIRED)
 basalt_library(cuda
   SOURCES
     backend.cpp device.cpp memory.cpp operations.cpp queue.cpp
+    library.cpp validation.cpp read_probe.cu
     attention.cu expand.cu ngrams.cu pack.cu route.cu sample.cu select_blocks.cu
     prompt/convert.cu prompt/delta_rule.cu prompt/experts.cu prompt/project.cu prompt/tiled.cu
     window/delta_rule.cu window/experts.cu window/mix.cu window/plan.cu window/project.cu

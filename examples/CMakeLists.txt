@@ -1,0 +1,6 @@
+if(BASALT_CUDA)
+  add_executable(product_example product.cpp)
+  target_link_libraries(product_example PRIVATE basalt_cuda)
+  add_test(NAME product_example COMMAND product_example)
+  set_tests_properties(product_example PROPERTIES SKIP_REGULAR_EXPRESSION "cannot find a GPU")
+endif()
