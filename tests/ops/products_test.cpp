@@ -119,6 +119,28 @@ TEST_P(Parity, ProjectOddShapes) {
   }
 }
 
+// The same on every back end and every run.
+class Dice {
+ public:
+  int between(int lowest, int highest) {
+    return lowest + static_cast<int>(mix_bits(++num_draws_) % (highest - lowest + 1));
+  }
+  Type type() { return all_types()[between(0, static_cast<int>(all_types().size()) - 1)].type; }
+
+ private:
+  uint64_t num_draws_ = 0;
+};
+
+TEST_P(Parity, ProjectSeededShapes) {
+  Dice dice;
+  for (int i = 0; i < 24; ++i) {
+    const Type type = dice.type();
+    const int columns = unit_of(type) * dice.between(1, 3000 / unit_of(type));
+    const int rows = dice.between(10, 300);
+    check(product_case(type, columns, rows, dice.between(kPeriod, 200)), project(columns, {{type, rows}}));
+  }
+}
+
 TEST_P(Parity, ProjectLarge) {
   for (const Type type : {kQ4_K, kIQ3_S, kBF16})
     check(product_case(type, 2560, 6144, 9, 2), project(2560, {{type, 6144}}));
@@ -301,6 +323,31 @@ TEST_P(Parity, FeedForwardMixedFormats) {
   check(six.as_case("six formats", 70), six);
   const Layer floats = {.experts = {kQ4_K, kF16, 96}, .shared = {kBF16, kQ8_0, 64, kQ8_0}};
   check(floats.as_case("floats among them", 70), floats);
+}
+
+// With an identity for `down` and one route, the output shows each intermediate value on its own.
+TEST_P(Parity, FeedForwardIntermediate) {
+  for (const Type gate : {kIQ3_S, kIQ2_XS, kQ6_K, kQ2_0}) {
+    const Layer layer = {.experts = {gate, kF32, 256}, .num_experts = 3, .per_token = 1};
+    check(layer.as_case(std::string(name_of(gate)), 24), [&](Rig& rig) {
+      std::vector<Operation> operations = layer(rig);
+      std::get<FeedForward>(operations[0]).experts.down = rig.identities(layer.width, layer.num_experts);
+      return operations;
+    });
+  }
+}
+
+TEST_P(Parity, FeedForwardSeededShapes) {
+  Dice dice;
+  for (int i = 0; i < 12; ++i) {
+    Layer layer = {.experts = {dice.type(), dice.type()}, .num_experts = dice.between(4, 12)};
+    layer.width = unit_of(layer.experts.gate) * dice.between(1, 800 / unit_of(layer.experts.gate));
+    layer.experts.hidden = unit_of(layer.experts.down) * dice.between(1, 300 / unit_of(layer.experts.down));
+    layer.per_token = dice.between(1, 4);
+    const std::string name = str("{}+{} {} of {} {}x{}", name_of(layer.experts.gate), name_of(layer.experts.down),
+                                 layer.per_token, layer.num_experts, layer.width, layer.experts.hidden);
+    check(layer.as_case(name, dice.between(kPeriod, 100)), layer);
+  }
 }
 
 TEST_P(Parity, FeedForwardOptions) {

@@ -42,6 +42,14 @@ const Matrix* Rig::matrix(Type type, int columns, int rows, int count, float gai
   return &matrices_.emplace_back(backend_.load(view, use));
 }
 
+const Matrix* Rig::identities(int width, int count) {
+  std::vector<float> values(static_cast<size_t>(count) * width * width);
+  for (size_t row = 0; row < values.size() / width; ++row) values[row * width + row % width] = 1;
+  const auto bytes = std::as_bytes(std::span(values));
+  const TensorView view = {Type::kF32, width, width, count, blocks_.emplace_back(bytes.begin(), bytes.end()).data()};
+  return &matrices_.emplace_back(backend_.load(view, Backend::Use::kProduct));
+}
+
 std::vector<uint32_t> Rig::to_words(std::span<const std::byte> bytes) {
   std::vector<uint32_t> words(bytes.size() / 4);
   std::ranges::copy(bytes, std::as_writable_bytes(std::span(words)).begin());

@@ -72,6 +72,8 @@ class Rig {
   // Random blocks that multiply an input's root mean square by `gain`.
   const Matrix* matrix(Type type, int columns, int rows, int count = 1, float gain = 1,
                        Backend::Use use = Backend::Use::kProduct);
+  // A stack of F32 identity matrices.
+  const Matrix* identities(int width, int count);
   Norm norm(int width, float gain = 1) { return {constant(random(width, gain / 4, gain)), 1e-6F}; }
 
   template <class T>
