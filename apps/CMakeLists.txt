@@ -6,7 +6,7 @@ pkg_check_modules(libedit REQUIRED IMPORTED_TARGET libedit)
 add_executable(
   basalt
   main.cpp command_line.cpp console.cpp line_editor.cpp options.cpp text_input.cpp
-  bench/kernel_names.cpp bench/random_operands.cpp bench/report.cpp
+  bench/kernel_names.cpp bench/limit.cpp bench/random_operands.cpp bench/report.cpp bench/tuner.cpp
   commands/bench_kernels.cpp commands/bench_model.cpp commands/convert.cpp commands/inspect.cpp commands/logits.cpp
   commands/perplexity.cpp commands/run.cpp commands/synth.cpp commands/tokenize.cpp)
 set_target_properties(basalt PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
@@ -17,3 +17,9 @@ target_include_directories(basalt PRIVATE .)
 target_link_libraries(
   basalt PRIVATE basalt_backends basalt_engine basalt_gguf basalt_hub basalt_text
                  CLI11::CLI11 nlohmann_json::nlohmann_json PkgConfig::libedit)
+if(BASALT_CUDA)
+  target_sources(basalt PRIVATE bench/gpu.cpp)
+  target_link_libraries(basalt PRIVATE basalt_cuda)
+else()
+  target_sources(basalt PRIVATE bench/gpu_absent.cpp)
+endif()

@@ -25,11 +25,12 @@ struct Layer {
   bool operator==(const Layer&) const = default;
 };
 
-Kernel expert_kernel(Type gate_up, Type down, const Layer& layer, int num_tokens) {
+Kernel expert_kernel(Type gate_up, Type down, const Layer& layer, int num_tokens, bool skewed = false) {
   return {{gate_up, layer.width, layer.hidden, layer.num_experts, down},
           num_tokens,
           num_tokens <= kMaxWindow ? Phase::kDecode : Phase::kPrompt,
-          layer.per_token};
+          layer.per_token,
+          skewed};
 }
 
 std::vector<Kernel> standard_kernels(bool on_gpu) {
@@ -43,8 +44,15 @@ std::vector<Kernel> standard_kernels(bool on_gpu) {
     for (const int num_tokens : {1, 2, 3, 4, prompt})
       kernels.push_back(expert_kernel(gate_up, down, layer, num_tokens));
     if (on_gpu) kernels.push_back(expert_kernel(gate_up, down, layer, 8192));
+    kernels.push_back(expert_kernel(gate_up, down, layer, prompt, true));
   };
 
+  for (const TypeInfo& info : on_gpu ? all_types() : std::span<const TypeInfo>()) {
+    for (const auto& [columns, rows] :
+         {std::pair(2560, 10240), {2560, 12288}, {2560, 6144}, {10240, 324}, {2560, 48}}) {
+      kernels.push_back({.weights = {info.type, columns, rows}, .expands = true});
+    }
+  }
   for (const TypeInfo& info : all_types()) add_matrix(info.type, 2560, 10240, true);
   for (const Type type : {kBF16, kIQ3_S, kQ4_K}) {
     add_matrix(type, 6144, 2560, false);
@@ -93,7 +101,8 @@ class NameReader {
     return skip("/") && number(columns, kMaxWidth) && skip("x") && number(rows, kMaxWidth);
   }
 
-  bool last_tokens(int& count, int highest) { return skip("/t") && number(count, highest) && rest_.empty(); }
+  bool tokens(int& count, int highest) { return skip("/t") && number(count, highest); }
+  bool at_end() const { return rest_.empty(); }
   bool at_tokens() const { return rest_.starts_with("/t"); }
 
  private:
@@ -110,21 +119,31 @@ std::optional<Kernel> parse(std::string_view name) {
                        (reader.at_tokens() ||
                         (reader.skip("/") && reader.number(layer.per_token, kMaxRoutesPerToken) && reader.skip("of") &&
                          reader.number(layer.num_experts, kMaxExperts) && reader.shape(layer.width, layer.hidden))) &&
-                       reader.last_tokens(kernel.num_tokens, kMaxPrompt) && layer.per_token <= layer.num_experts;
-    if (!valid) return std::nullopt;
-    return expert_kernel(weights.type, weights.down_type, layer, kernel.num_tokens);
+                       reader.tokens(kernel.num_tokens, kMaxPrompt) && layer.per_token <= layer.num_experts;
+    const bool skewed = reader.skip("/skewed");
+    if (!valid || !reader.at_end()) return std::nullopt;
+    return expert_kernel(weights.type, weights.down_type, layer, kernel.num_tokens, skewed);
   }
   if (reader.skip("matmul/")) {
     kernel.phase = Phase::kPrompt;
+  } else if (reader.skip("dequantize/")) {
+    kernel.expands = true;
   } else if (!reader.skip("matvec/")) {
     return std::nullopt;
   }
-  const bool valid = reader.type(weights.type) && reader.shape(weights.columns, weights.rows) &&
-                     reader.last_tokens(kernel.num_tokens, kernel.phase == Phase::kPrompt ? kMaxPrompt : kMaxWindow);
+  const bool valid =
+      reader.type(weights.type) && reader.shape(weights.columns, weights.rows) &&
+      (kernel.expands || reader.tokens(kernel.num_tokens, kernel.phase == Phase::kPrompt ? kMaxPrompt : kMaxWindow)) &&
+      reader.at_end();
   return valid ? std::optional(kernel) : std::nullopt;
 }
 
-void validate(const Kernel& kernel) {
+void validate(const Kernel& kernel, bool on_gpu) {
+  if (kernel.expands && !on_gpu) fail("{}: only a GPU expands weights", kernel.name());
+  if (kernel.skewed && (kernel.phase != Phase::kPrompt || kernel.weights.num_experts < 4 * Kernel::kBusyExperts)) {
+    fail("{}: skewed routes need over {} tokens and at least {} experts", kernel.name(), kMaxWindow,
+         4 * Kernel::kBusyExperts);
+  }
   const auto check_input = [&](Type type, int width) {
     const int multiple = std::max(32, type_info(type).block_size);
     if (width % multiple != 0) {
@@ -150,10 +169,12 @@ double Kernel::num_flops() const {
 std::string Kernel::name() const {
   const std::string_view type = type_info(weights.type).name;
   const std::string shape = str("/{}x{}", weights.columns, weights.rows);
+  if (expands) return str("dequantize/{}{}", type, shape);
   if (!has_experts()) return str("{}/{}{}/t{}", phase == Phase::kDecode ? "matvec" : "matmul", type, shape, num_tokens);
   const bool standard = Layer{routes_per_token, weights.num_experts, weights.columns, weights.rows} == Layer{};
-  return str("experts/{}+{}{}/t{}", type, type_info(weights.down_type).name,
-             standard ? "" : str("/{}of{}{}", routes_per_token, weights.num_experts, shape), num_tokens);
+  return str("experts/{}+{}{}/t{}{}", type, type_info(weights.down_type).name,
+             standard ? "" : str("/{}of{}{}", routes_per_token, weights.num_experts, shape), num_tokens,
+             skewed ? "/skewed" : "");
 }
 
 std::vector<Kernel> select_kernels(const std::vector<std::string>& wanted, bool on_gpu) {
@@ -167,7 +188,7 @@ std::vector<Kernel> select_kernels(const std::vector<std::string>& wanted, bool 
   };
   for (const std::string& text : wanted) {
     if (const std::optional<Kernel> kernel = parse(text)) {
-      validate(*kernel);
+      validate(*kernel, on_gpu);
       add(*kernel);
       continue;
     }

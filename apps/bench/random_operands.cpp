@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "base/fail.h"
+#include "bench/report.h"
 #include "console.h"
 
 namespace basalt::app {
@@ -40,13 +41,19 @@ class Router {
     while (routes.size() < start + per_token) {
       const int32_t expert = routes.size() < start + num_kept ? routes[start - per_token + draw(per_token)]
                              : in_window                      ? deal()
-                                                              : static_cast<int32_t>(draw(deck_.size()));
+                                                              : draw_for_prompt(kernel, routes.size());
       if (std::ranges::count(std::span(routes).subspan(start), expert) == 0) routes.push_back(expert);
     }
   }
 
  private:
   size_t draw(size_t bound) { return mix_bits(++num_draws_) % bound; }
+
+  int32_t draw_for_prompt(const Kernel& kernel, size_t route) {
+    if (!kernel.skewed) return static_cast<int32_t>(draw(deck_.size()));
+    return static_cast<int32_t>(route % 2 == 0 ? draw(Kernel::kBusyExperts)
+                                               : Kernel::kBusyExperts + draw(deck_.size() / 4));
+  }
 
   int32_t deal() {
     if (num_dealt_ < deck_.size()) std::swap(deck_[num_dealt_], deck_[num_dealt_ + draw(deck_.size() - num_dealt_)]);
@@ -169,12 +176,11 @@ Workload RandomOperands::expert_workload(const Kernel& kernel, size_t num_operat
   return workload;
 }
 
-std::string RandomOperands::hash_output(const Kernel& kernel) {
+std::string RandomOperands::take_output_hash(const Kernel& kernel) {
   std::vector<uint32_t> words(static_cast<size_t>(kernel.num_tokens) * kernel.output_width());
   backend_.read(output_.get(), std::as_writable_bytes(std::span(words)));
-  uint64_t hash = 0;
-  for (size_t i = 0; i < words.size(); ++i) hash += mix_bits(i << 32 | words[i]);
-  return str("{:08x}", hash >> 32);
+  backend_.zero(output_.get(), std::span(words).size_bytes());
+  return hash_of(words);
 }
 
 }  // namespace basalt::app

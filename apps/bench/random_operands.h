@@ -24,11 +24,13 @@ class RandomOperands {
   // They are valid until the next call.
   Workload prepare(const Kernel& kernel, size_t rotation_bytes, size_t max_operations);
 
-  // Equal on all devices where their bits are.
-  std::string hash_output(const Kernel& kernel);
+  // Equal on all devices where their bits are. It clears the output, so that the next program cannot inherit it.
+  std::string take_output_hash(const Kernel& kernel);
+
+  // In host memory, and valid until the next call of any function.
+  std::span<const std::byte> random_blocks(Type type, size_t size_bytes);
 
  private:
-  std::span<const std::byte> random_blocks(Type type, size_t size_bytes);
   const Matrix* load(TensorView view);
   void load_copies(const Kernel::Weights& weights, size_t num_copies);
   Buffer upload(std::span<const std::byte> bytes);

@@ -1,21 +1,14 @@
 #pragma once
 
-#include <chrono>
+#include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
 namespace basalt::app {
 
-class Stopwatch {
- public:
-  double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
-
- private:
-  using Clock = std::chrono::steady_clock;
-  Clock::time_point start_ = Clock::now();
-};
-
-double median(std::vector<double> samples);
+// Eight hexadecimal digits.
+std::string hash_of(std::span<const uint32_t> words);
 
 struct Figure {
   std::string key;   // In JSON.
@@ -28,6 +21,8 @@ struct Row {
   double seconds = 0;
   std::vector<Figure> figures;
   std::string hash = {};
+  std::string plan = {};
+  std::vector<Row> details = {};  // Its stages, or its best setting.
 };
 
 // Prints a table row by row, or JSON at the end. With JSON the table goes to standard error, as progress.
@@ -40,6 +35,7 @@ class Report {
 
  private:
   void show(const std::string& line) const;
+  void show(const Row& row, const std::string& indent) const;
 
   bool json_;
   std::string device_;

@@ -1,12 +1,14 @@
 #include <algorithm>
-#include <cstring>
-#include <thread>
 
 #include "backends/backends.h"
 #include "base/fail.h"
+#include "base/timing.h"
+#include "bench/gpu.h"
 #include "bench/kernel_names.h"
+#include "bench/limit.h"
 #include "bench/random_operands.h"
 #include "bench/report.h"
+#include "bench/tuner.h"
 #include "commands.h"
 #include "console.h"
 #include "options.h"
@@ -14,94 +16,82 @@
 namespace basalt::app {
 namespace {
 
-constexpr size_t kRotationBytes = 1'000'000'000;  // More than any cache holds.
 constexpr size_t kMaxCopies = 256;
-
-// A sample is long enough to hide the launch and the final read. Slow kernels get the fewest.
-constexpr double kSampleSeconds = 0.003;
-constexpr double kRowSeconds = 0.1;
-constexpr size_t kFewestSamples = 3;
-constexpr size_t kMostSamples = 9;
 
 struct Arguments {
   std::vector<std::string> only;
   bool list = false;
+  bool plan = false;
+  bool tune = false;
   bool json = false;
   DeviceOptions device;
 };
 
-// The median time of `start`, after a call to warm up. `wait` returns when the work of all calls is done.
-double time_calls(const std::function<void()>& start, const std::function<void()>& wait) {
-  const auto sample = [&](int calls) {
-    const Stopwatch stopwatch;
-    for (int call = 0; call < calls; ++call) start();
-    wait();
-    return stopwatch.seconds() / calls;
-  };
-  sample(1);
-  const Stopwatch total;
-  std::vector<double> samples = {sample(1)};
-  const int calls = 1 + static_cast<int>(kSampleSeconds / samples[0]);
-  if (calls > 1) samples.clear();
-  while (samples.size() < (total.seconds() < kRowSeconds ? kMostSamples : kFewestSamples))
-    samples.push_back(sample(calls));
-  return median(samples);
-}
-
-// Reads a byte of every cache line. One core needs several streams to keep the memory busy.
-void touch_lines(std::span<const std::byte> memory) {
-  constexpr size_t kLineBytes = 64;
-  constexpr size_t kStreams = 8;
-  const volatile std::byte* bytes = memory.data();
-  const size_t stream_bytes = memory.size() / kStreams;
-  for (size_t offset = 0; offset < stream_bytes; offset += kLineBytes) {
-    for (size_t stream = 0; stream < kStreams; ++stream) static_cast<void>(bytes[stream * stream_bytes + offset]);
-  }
-}
-
-void scan(const std::byte* memory, size_t size, size_t num_threads) {
-  std::vector<std::jthread> threads(num_threads);
-  const size_t share = size / num_threads;
-  for (size_t i = 0; i < num_threads; ++i) threads[i] = std::jthread(touch_lines, std::span(memory + i * share, share));
-}
-
 class KernelBench {
  public:
-  KernelBench(const DeviceOptions& options, bool on_gpu)
-      : on_gpu_(on_gpu),
-        num_threads_(options.num_threads > 0 ? options.num_threads : std::thread::hardware_concurrency()),
-        backend_(on_gpu                                   ? make_cuda_backend()
-                 : options.device() == Device::kReference ? make_reference_backend()
-                                                          : make_cpu_backend(options.num_threads)),
+  KernelBench(const Arguments& arguments, bool on_gpu)
+      : arguments_(arguments),
+        on_gpu_(on_gpu),
+        backend_(on_gpu                                            ? make_cuda_backend()
+                 : arguments.device.device() == Device::kReference ? make_reference_backend()
+                                                                   : make_cpu_backend(arguments.device.num_threads)),
         operands_(*backend_),
         position_(backend_->allocate(sizeof(int32_t))),
-        limit_bytes_per_second_(measure_limit()) {}
+        limit_(on_gpu, arguments.device.num_threads) {
+    if (arguments.tune && backend_->knobs().empty()) fail("{} has nothing to tune", device());
+  }
 
   std::string device() const { return backend_->description(); }
-  double limit_bytes_per_second() const { return limit_bytes_per_second_; }
+  const Limit& limit() const { return limit_; }
 
-  Row measure(const Kernel& kernel) {
+  Row measure(const Kernel& kernel) { return kernel.expands ? measure_expansion(kernel) : measure_product(kernel); }
+
+ private:
+  Row measure_expansion(const Kernel& kernel) {
+    const Kernel::Weights& weights = kernel.weights;
+    const size_t in_bytes = TensorView{weights.type, weights.columns, weights.rows}.size_bytes();
+    const size_t out_bytes = TensorView{Type::kF16, weights.columns, weights.rows}.size_bytes();
+    const size_t num_copies = std::min(ceil_div(kUncachedBytes, in_bytes), kMaxCopies);
+    const auto [seconds, hash] = time_expansion(weights, operands_.random_blocks(weights.type, in_bytes), num_copies,
+                                                std::min(ceil_div(kUncachedBytes, out_bytes), num_copies));
+    return {kernel.name(), seconds, limit_.compare(static_cast<double>(in_bytes + out_bytes), seconds), hash};
+  }
+
+  Row measure_product(const Kernel& kernel) {
     const Workload workload = operands_.prepare(kernel, rotation_bytes(kernel), kMaxCopies);
-    const Step step = {kernel.num_tokens, kernel.phase, reinterpret_cast<const int32_t*>(position_.get())};
-    const auto program = backend_->compile(step, workload.operations);
-    const double seconds =
-        time_calls([&] { program->run(); }, [&] { wait(); }) / static_cast<double>(workload.operations.size());
+    const auto row_of = [&](const std::string& name, const Trial& trial) -> Row {
+      const Figure arithmetic = {"tflop_per_s", "TFLOP/s", kernel.num_flops() / trial.seconds / 1e12};
+      return {name, trial.seconds,
+              kernel.phase == Phase::kPrompt ? std::vector{arithmetic}
+                                             : limit_.compare(workload.bytes_per_operation, trial.seconds),
+              trial.hash, trial.plan};
+    };
+    const Trial defaults = run(kernel, workload);
+    Row row = row_of(kernel.name(), defaults);
+    if (!arguments_.tune) return row;
 
-    Row row = {kernel.name(), seconds, {}, operands_.hash_output(kernel)};
-    if (kernel.phase == Phase::kPrompt) {
-      row.figures = {{"tflop_per_s", "TFLOP/s", kernel.num_flops() / seconds / 1e12}};
-    } else {
-      const double rate = workload.bytes_per_operation / seconds;
-      row.figures = {{"gb_per_s", "GB/s", rate / 1e9},
-                     {"percent_of_limit", "% of the limit", 100 * rate / limit_bytes_per_second_}};
+    std::vector<Knob> knobs = backend_->knobs();
+    std::erase_if(knobs, [&](const Knob& knob) { return knob.phase != kernel.phase; });
+    try {
+      const Tuned best = tune(knobs, defaults, [&] { return run(kernel, workload); });
+      row.details.push_back(row_of(best.setting, best.trial));
+    } catch (const Error& error) {
+      fail("{}: {}", row.name, error.what());
     }
     return row;
   }
 
- private:
+  Trial run(const Kernel& kernel, const Workload& workload) {
+    const Step step = {kernel.num_tokens, kernel.phase, reinterpret_cast<const int32_t*>(position_.get())};
+    const auto program = backend_->compile(step, workload.operations);
+    const double seconds = time_calls([&] { program->run(); }, [&] { wait(); });
+    return {seconds / static_cast<double>(workload.operations.size()), operands_.take_output_hash(kernel),
+            arguments_.plan || arguments_.tune ? program->plan() : ""};
+  }
+
   // A CPU takes so long over a prompt that the cache is of no help, and one matrix or layer is enough.
   size_t rotation_bytes(const Kernel& kernel) const {
-    return on_gpu_ ? kRotationBytes : kernel.phase == Phase::kDecode ? kRotationBytes / 2 : 1;
+    return on_gpu_ ? kUncachedBytes : kernel.phase == Phase::kDecode ? kUncachedBytes / 2 : 1;
   }
 
   void wait() const {
@@ -109,21 +99,12 @@ class KernelBench {
     backend_->read(position_.get(), {&byte, 1});
   }
 
-  // The memory's speed with no arithmetic and none of the kernels under test: a GPU's fill, or the CPU's plain read.
-  double measure_limit() const {
-    const Buffer memory = backend_->allocate(kRotationBytes);
-    if (on_gpu_)
-      return kRotationBytes / time_calls([&] { backend_->zero(memory.get(), kRotationBytes); }, [&] { wait(); });
-    std::memset(memory.get(), 1, kRotationBytes);
-    return kRotationBytes / time_calls([&] { scan(memory.get(), kRotationBytes, num_threads_); }, [] {});
-  }
-
+  const Arguments& arguments_;
   bool on_gpu_;
-  size_t num_threads_;
   std::unique_ptr<Backend> backend_;
   RandomOperands operands_;
   Buffer position_;
-  double limit_bytes_per_second_;
+  Limit limit_;
 };
 
 void bench_kernels(const Arguments& arguments) {
@@ -134,9 +115,8 @@ void bench_kernels(const Arguments& arguments) {
     for (const Kernel& kernel : kernels) print(kernel.name() + "\n");
     return;
   }
-  KernelBench bench(arguments.device, on_gpu);
-  Report report(arguments.json, bench.device(),
-                {{"limit_gb_per_s", "GB/s of memory bandwidth", bench.limit_bytes_per_second() / 1e9}});
+  KernelBench bench(arguments, on_gpu);
+  Report report(arguments.json, bench.device(), {bench.limit().figure()});
   for (const Kernel& kernel : kernels) report.add(bench.measure(kernel));
   report.finish();
 }
@@ -151,6 +131,8 @@ void add_bench_kernels(Command parent) {
   Arguments& arguments = command.runs(bench_kernels);
   command.option("--only", "NAME...", arguments.only, "Prefixes of the listed rows, or whole names of any shape");
   command.flag("--list", arguments.list, "Print the names of the rows, and time nothing");
+  command.flag("--plan", arguments.plan, "Show the launches that the back end chose");
+  command.flag("--tune", arguments.tune, "Also search the back end's settings for the fastest");
   command.flag("--json", arguments.json, "Print JSON instead of a table");
   arguments.device.declare(command);
 }

@@ -3,6 +3,8 @@
 
 #include "base/fail.h"
 #include "base/portable.h"
+#include "base/timing.h"
+#include "bench/limit.h"
 #include "bench/report.h"
 #include "commands.h"
 #include "options.h"
@@ -20,6 +22,7 @@ struct Arguments {
   int num_steps = 128;
   std::vector<int> depths = {0};
   int repetitions = 5;
+  bool profile = false;
   bool json = false;
   PresetOptions changes;
   DeviceOptions device;
@@ -41,6 +44,28 @@ Subject open_subject(const Arguments& arguments) {
   return {Model::open(path), std::filesystem::path(path).stem()};
 }
 
+// A row for each kind of stage, and one for their sum.
+std::vector<Row> stage_rows(std::vector<StageProfile> stages, const Limit& limit) {
+  StageProfile sum = {"all stages"};
+  for (const StageProfile& stage : stages) {
+    sum.count += stage.count;
+    sum.seconds += stage.seconds;
+    sum.size_bytes += stage.size_bytes;
+    sum.num_flops += stage.num_flops;
+  }
+  stages.push_back(sum);
+  std::vector<Row> rows;
+  for (const auto& [name, count, seconds, size_bytes, num_flops] : stages) {
+    std::vector<Figure> figures = {{"count", "x", static_cast<double>(count)},
+                                   {"us_each", "us", seconds / count * 1e6},
+                                   {"mb", "MB", static_cast<double>(size_bytes) / 1e6}};
+    std::ranges::copy(limit.compare(static_cast<double>(size_bytes), seconds), std::back_inserter(figures));
+    figures.push_back({"tflop_per_s", "TFLOP/s", num_flops / seconds / 1e12});
+    rows.push_back({name, seconds, figures});
+  }
+  return rows;
+}
+
 class Timer {
  public:
   Timer(const Arguments& arguments, const Model& model, int context)
@@ -52,6 +77,8 @@ class Timer {
   }
 
   std::string device() const { return engine_.device_description(); }
+  bool on_gpu() const { return engine_.device() == Device::kCuda; }
+  std::vector<StageProfile> profile_last_step() { return engine_.profile_last_step(); }
 
   double prompt_seconds(int num_tokens) {
     generate(std::min(num_tokens, kWarmUpPrompt), 1);
@@ -104,20 +131,26 @@ void bench_model(const Arguments& arguments) {
   const auto [model, name] = open_subject(arguments);
   const Stopwatch loading;
   Timer timer(arguments, model, context);
-  Report report(arguments.json, timer.device(),
-                {{"load_s", "s to load", loading.seconds()},
-                 {"weights_gb", "GB of weights", static_cast<double>(model.info().size_bytes) / 1e9}});
+  std::vector<Figure> figures = {{"load_s", "s to load", loading.seconds()},
+                                 {"weights_gb", "GB of weights", static_cast<double>(model.info().size_bytes) / 1e9}};
+  std::optional<Limit> limit;
+  if (arguments.profile) figures.push_back(limit.emplace(timer.on_gpu(), arguments.device.num_threads).figure());
+  Report report(arguments.json, timer.device(), figures);
+  const auto add = [&](Row row) {
+    if (limit) row.details = stage_rows(timer.profile_last_step(), *limit);
+    report.add(row);
+  };
   for (const int size : arguments.prompt_sizes) {
     if (size == 0) continue;
     const double seconds = timer.prompt_seconds(size);
-    report.add({str("prompt/{}/t{}", name, size), seconds, {{"tokens_per_s", "tokens/s", size / seconds}}});
+    add({str("prompt/{}/t{}", name, size), seconds, {{"tokens_per_s", "tokens/s", size / seconds}}});
   }
   for (const int depth : arguments.num_steps > 0 ? arguments.depths : std::vector<int>()) {
     const double seconds = timer.step_seconds(depth);
-    report.add({depth > 0 ? str("decode/{}/depth{}", name, depth) : "decode/" + name,
-                seconds,
-                {{"tokens_per_s", "tokens/s", 1 / seconds},
-                 {"gb_per_s", "GB/s", static_cast<double>(model.info().bytes_per_token) / seconds / 1e9}}});
+    add({depth > 0 ? str("decode/{}/depth{}", name, depth) : "decode/" + name,
+         seconds,
+         {{"tokens_per_s", "tokens/s", 1 / seconds},
+          {"gb_per_s", "GB/s", static_cast<double>(model.info().bytes_per_token) / seconds / 1e9}}});
   }
   report.finish();
 }
@@ -137,6 +170,7 @@ void add_bench_model(Command parent) {
   command.option("-n,--n-gen", "N", arguments.num_steps, "Tokens to decode; 0 for none").between(0, kMaxTokens);
   command.option("-d,--n-depth", "N,...", arguments.depths, "Decode after this many tokens").between(0, kMaxTokens);
   command.option("-r,--repetitions", "N", arguments.repetitions, "Samples behind each median").between(1, 1000);
+  command.flag("--profile", arguments.profile, "Also time each kind of stage in the last step of each row");
   command.flag("--json", arguments.json, "Print JSON instead of a table");
   arguments.changes.declare(command);
   arguments.device.declare(command);

@@ -136,6 +136,15 @@ struct LogitsOptions {
   int first_position = 0;  // Earlier positions are only read.
 };
 
+// All the stages of one kind in a step.
+struct StageProfile {
+  std::string name;  // "experts", "project 2560x10240+6144".
+  int count = 0;
+  double seconds = 0;
+  size_t size_bytes = 0;  // The least that they move: weights at their size in the file, state, and activations.
+  double num_flops = 0;
+};
+
 // A model loaded on one device, and one sequence of tokens. One thread at a time may use it.
 class Engine {
  public:
@@ -156,6 +165,10 @@ class Engine {
   // Starts a new sequence, and passes the logits that follow each token to `on_logits`, in order.
   void compute_logits(std::span<const int32_t> tokens, const LogitsOptions& options,
                       const std::function<void(int position, std::span<const float> logits)>& on_logits);
+
+  // Repeats the last step, a decoded window or a chunk of a prompt, to time each kind of its stages on its own. Then it
+  // forgets the sequence.
+  std::vector<StageProfile> profile_last_step();
 
   // Forgets the sequence, so that the next prompt is read from its start.
   void reset();

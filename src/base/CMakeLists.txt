@@ -1,1 +1,1 @@
-basalt_library(base SOURCES fail.cpp)
+basalt_library(base SOURCES fail.cpp timing.cpp)

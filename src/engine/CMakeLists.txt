@@ -1,3 +1,3 @@
 basalt_library(engine
-  SOURCES engine.cpp memory_plan.cpp model.cpp sampling.cpp sequence.cpp
+  SOURCES engine.cpp memory_plan.cpp model.cpp profile.cpp sampling.cpp sequence.cpp
   PRIVATE basalt_backends basalt_model basalt_text)

@@ -1,12 +1,12 @@
 #include "basalt/engine.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <utility>
 
 #include "backends/backends.h"
 #include "base/fail.h"
+#include "base/timing.h"
 #include "engine/memory_plan.h"
 #include "engine/model_parts.h"
 #include "engine/sampling.h"
@@ -78,19 +78,6 @@ void give_notices(const model::Checkpoint& checkpoint, const LoadOptions& option
 }
 
 bool is_cancelled(const GenerateOptions& options) { return options.cancel != nullptr && options.cancel->load(); }
-
-// Gives the time since it was made or last asked.
-class Stopwatch {
- public:
-  double lap_seconds() {
-    const Clock::time_point start = std::exchange(start_, Clock::now());
-    return std::chrono::duration<double>(start_ - start).count();
-  }
-
- private:
-  using Clock = std::chrono::steady_clock;
-  Clock::time_point start_ = Clock::now();
-};
 
 // Collects a reply's tokens and text, and hands them to the caller as they come.
 class ReplyWriter {
@@ -285,6 +272,8 @@ void Engine::compute_logits(std::span<const int32_t> tokens, const LogitsOptions
     }
   }
 }
+
+std::vector<StageProfile> Engine::profile_last_step() { return parts_->sequence.profile_last_step(); }
 
 void Engine::reset() { parts_->sequence.clear(); }
 

@@ -4,7 +4,9 @@
 #include <cstring>
 #include <utility>
 
+#include "base/fail.h"
 #include "base/portable.h"
+#include "engine/profile.h"
 #include "model/ngrams.h"
 
 namespace basalt {
@@ -86,12 +88,12 @@ void Sequence::start_reply(const SamplingRule& rule) {
 
 void Sequence::decode(std::span<const int32_t> tokens) {
   Program& program = window_program(static_cast<int>(tokens.size()));
-  run(program, append(tokens));
+  run(program, append(tokens, Phase::kDecode));
 }
 
 void Sequence::read(std::span<const int32_t> tokens) {
   std::unique_ptr<Program> program = compile_chunk(static_cast<int>(tokens.size()));
-  const std::span<const std::byte> inputs = append(tokens);
+  const std::span<const std::byte> inputs = append(tokens, Phase::kPrompt);
   // The host has prepared this chunk while the device read the last. It gets no further ahead, so that a cancelled
   // prompt stops soon.
   drawn_token();
@@ -101,7 +103,7 @@ void Sequence::read(std::span<const int32_t> tokens) {
 
 void Sequence::draw_after_chunk() {
   const Step step{1, Phase::kDecode, input_at(InputLayout::kLastPosition)};
-  head_program_ = compile_draw(start_pass(), step, last_step_size_ - 1);
+  head_program_ = backend_.compile(step, finish_with_draw(start_pass(), step, last_step_.num_tokens - 1));
   head_program_->run();
 }
 
@@ -120,6 +122,17 @@ int32_t Sequence::drawn_token() {
 
 void Sequence::copy_logits(std::span<float> rows) { backend_.read(memory_.logits, std::as_writable_bytes(rows)); }
 
+std::vector<StageProfile> Sequence::profile_last_step() {
+  if (tokens_.empty()) fail("the sequence is empty, so there is no step to profile");
+  model::ForwardPass pass = pass_through_layers(last_step_.num_tokens);
+  const std::vector<Operation> operations =
+      last_step_.phase == Phase::kDecode ? finish_with_draw(std::move(pass), last_step_, 0) : pass.finish();
+  is_intact_ = false;
+  std::vector<StageProfile> stages = profile(backend_, last_step_, operations);
+  clear();
+  return stages;
+}
+
 model::ForwardPass Sequence::pass_through_layers(int num_tokens) const {
   const std::byte* ngram_embeddings = memory_.inputs + InputLayout(geometry_, num_tokens).ngram_embeddings;
   model::ForwardPass pass = start_pass();
@@ -132,7 +145,7 @@ std::unique_ptr<Program> Sequence::compile_chunk(int num_tokens) {
   return backend_.compile(step, pass_through_layers(num_tokens).finish());
 }
 
-std::unique_ptr<Program> Sequence::compile_draw(model::ForwardPass pass, const Step& step, int first_token) {
+std::vector<Operation> Sequence::finish_with_draw(model::ForwardPass pass, const Step& step, int first_token) const {
   pass.run_head(first_token, {memory_.logits});
   std::vector<Operation> operations = pass.finish();
   operations.emplace_back(Sample{
@@ -142,25 +155,25 @@ std::unique_ptr<Program> Sequence::compile_draw(model::ForwardPass pass, const S
       .counts = memory_.counts,
       .token = memory_.drawn_token,
   });
-  return backend_.compile(step, std::move(operations));
+  return operations;
 }
 
 Program& Sequence::window_program(int num_tokens) {
   std::unique_ptr<Program>& program = window_programs_.at(num_tokens);
   if (!program) {
     const Step step{num_tokens, Phase::kDecode, input_at(InputLayout::kFirstPosition)};
-    program = compile_draw(pass_through_layers(num_tokens), step, 0);
+    program = backend_.compile(step, finish_with_draw(pass_through_layers(num_tokens), step, 0));
   }
   return *program;
 }
 
-std::span<const std::byte> Sequence::append(std::span<const int32_t> tokens) {
+std::span<const std::byte> Sequence::append(std::span<const int32_t> tokens, Phase phase) {
   const InputLayout layout(geometry_, tokens.size());
   staging_.resize(std::max(staging_.size(), layout.size_bytes / sizeof(float)));
   const auto first_position = static_cast<int32_t>(tokens_.size());
   const auto last_position = static_cast<int32_t>(tokens_.size() + tokens.size() - 1);
   tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
-  last_step_size_ = static_cast<int>(tokens.size());
+  last_step_ = {static_cast<int>(tokens.size()), phase, input_at(InputLayout::kFirstPosition)};
   is_intact_ = false;
 
   const std::span<std::byte> inputs = std::as_writable_bytes(std::span(staging_)).first(layout.size_bytes);

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "basalt/engine.h"
 #include "model/checkpoint.h"
 #include "model/forward.h"
 
@@ -48,6 +49,9 @@ class Sequence {
   int32_t drawn_token();
   void copy_logits(std::span<float> rows);
 
+  // Clears the sequence too. Throws if it is empty.
+  std::vector<StageProfile> profile_last_step();
+
  private:
   // In the back end's memory.
   struct Memory {
@@ -66,10 +70,10 @@ class Sequence {
   model::ForwardPass pass_through_layers(int num_tokens) const;
   const int32_t* input_at(size_t offset) const { return reinterpret_cast<const int32_t*>(memory_.inputs + offset); }
   std::unique_ptr<Program> compile_chunk(int num_tokens);
-  std::unique_ptr<Program> compile_draw(model::ForwardPass pass, const Step& step, int first_token);
+  std::vector<Operation> finish_with_draw(model::ForwardPass pass, const Step& step, int first_token) const;
   Program& window_program(int num_tokens);
   // Returns the inputs of the step that must follow.
-  std::span<const std::byte> append(std::span<const int32_t> tokens);
+  std::span<const std::byte> append(std::span<const int32_t> tokens, Phase phase);
   void run(Program& program, std::span<const std::byte> inputs);
 
   const model::Checkpoint& checkpoint_;
@@ -80,7 +84,7 @@ class Sequence {
   Memory memory_;
 
   std::vector<int32_t> tokens_;
-  int last_step_size_ = 0;
+  Step last_step_;
   bool is_intact_ = true;       // False if a step failed half way.
   std::vector<float> staging_;  // The host's copy of the inputs.
   std::array<std::unique_ptr<Program>, kMaxWindow + 1> window_programs_;

@@ -154,11 +154,32 @@ TEST_F(Commands, BenchModelNamesItsRows) {
   expect_refusal(bench + Words{kChatModel, "--layers", "1"}, "not a file");
 }
 
+TEST_F(Commands, BenchModelProfilesEachRow) {
+  const Words bench = {"bench", "model", "--json", "-n", "1", "-r", "1", "-p", "20", "--profile", "-m", kChatModel};
+  const json report = json::parse(output_of(bench + kOneThread));
+  ASSERT_EQ(report["results"].size(), 2);
+  for (const json& row : report["results"]) {
+    const json& stages = row.at("details");
+    EXPECT_EQ(stages.front()["name"], "embed");
+    EXPECT_EQ(stages.back()["name"], "all stages");
+    double total_us = 0;
+    for (const json& stage : stages) total_us += stage["us"].get<double>();
+    EXPECT_NEAR(stages.back()["us"].get<double>() / total_us, 0.5, 1e-9);
+    EXPECT_NEAR(stages[1]["gb_per_s"].get<double>() / stages[1]["percent_of_limit"].get<double>(),
+                report["limit_gb_per_s"].get<double>() / 100, 1e-9);
+  }
+}
+
 TEST_F(Commands, BenchKernelsSelectsRowsByPrefixOrName) {
   const Words list = Words{"bench", "kernels", "--list"} + kOneThread + Words{"--only"};
   EXPECT_EQ(output_of(list + Words{"matvec/Q5_1", "experts/Q2_0+Q2_0/t2", "matmul/q5_1/2560x10240/t7"}),
             "matvec/Q5_1/2560x10240/t1\nmatvec/Q5_1/2560x10240/t4\nmatvec/Q5_1/2560x10240/t8\n"
             "matmul/Q5_1/2560x10240/t7\nexperts/Q2_0+Q2_0/t2\n");
+  EXPECT_EQ(output_of(list + Words{"experts/Q8_0+Q8_0/t65/skewed"}), "experts/Q8_0+Q8_0/t65/skewed\n");
+  expect_refusal(list + Words{"experts/Q8_0+Q8_0/2of8/32x32/t65/skewed"}, "at least 80 experts");
+  expect_refusal(list + Words{"dequantize/Q4_K/256x10"}, "only a GPU");
+  EXPECT_THAT(output_of({"bench", "kernels", "--list", "--device", "cuda", "--only", "dequantize/IQ1_M"}),
+              HasSubstr("dequantize/IQ1_M/10240x324\n"));
   expect_refusal(list + Words{"matvec/Q4_K/640x10/t1"}, "multiple of 256");
   expect_refusal(list + Words{"matvec/Q4_K/256x10/t65"}, "--list");
   expect_refusal(list + Words{"experts/Q8_0+Q8_0/5of4/32x32/t1"}, "--list");
@@ -167,8 +188,12 @@ TEST_F(Commands, BenchKernelsSelectsRowsByPrefixOrName) {
 
 TEST_F(Commands, BenchKernelsHashesDependOnTheRowAlone) {
   const Words bench = Words{"bench", "kernels", "--json", "--device", "cpu", "--only"};
-  Words rows = {"matvec/Q4_K/256x33/t3", "matmul/F16/64x48/t70", "experts/IQ3_S+Q2_0/3of7/256x64/t2",
-                "experts/IQ3_S+Q2_0/3of7/256x64/t70"};
+  Words rows = {"matvec/Q4_K/256x33/t3",
+                "matmul/F16/64x48/t70",
+                "experts/IQ3_S+Q2_0/3of7/256x64/t2",
+                "experts/IQ3_S+Q2_0/3of7/256x64/t70",
+                "experts/Q8_0+Q8_0/16of80/32x32/t70",
+                "experts/Q8_0+Q8_0/16of80/32x32/t70/skewed"};
   const json report = json::parse(output_of(bench + rows + Words{"-t", "1"}));
   EXPECT_EQ(field_of_rows(report, "name"), rows);
   Words hashes = field_of_rows(report, "hash");

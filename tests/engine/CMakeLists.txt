@@ -1,3 +1,3 @@
 basalt_test(engine
-  SOURCES files_test.cpp generate_test.cpp logits_test.cpp support.cpp
+  SOURCES files_test.cpp generate_test.cpp logits_test.cpp profile_test.cpp support.cpp
   LINK basalt_engine basalt_backends basalt_model)
