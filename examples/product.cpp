@@ -9,13 +9,17 @@
 
 namespace kernels = basalt::kernels;
 
+namespace {
+
 // Lives until the program ends. If it fails, the library refuses the null pointer.
-static kernels::Memory device_memory(size_t size_bytes, const void* contents = nullptr) {
+kernels::Memory device_memory(size_t size_bytes, const void* contents = nullptr) {
   void* data = nullptr;
   cudaMalloc(&data, size_bytes);
   if (contents != nullptr) cudaMemcpy(data, contents, size_bytes, cudaMemcpyHostToDevice);
   return {data, size_bytes};
 }
+
+}  // namespace
 
 int main() try {
   constexpr int kColumns = 32;

@@ -34,10 +34,11 @@ Buffer Allocator::allocate(size_t size_bytes) {
   std::erase_if(slabs_, [](const Slab& slab) { return slab.memory.expired(); });
   auto slab =
       std::ranges::find_if(slabs_, [&](const Slab& other) { return other.used_bytes + size_bytes <= kSlabBytes; });
-  const Buffer memory = slab != slabs_.end() ? slab->memory.lock() : allocate_device(kSlabBytes);
+  Buffer memory = slab != slabs_.end() ? slab->memory.lock() : allocate_device(kSlabBytes);
   if (slab == slabs_.end()) slab = slabs_.insert(slab, {memory, 0});
+  std::byte* start = memory.get() + slab->used_bytes;
   slab->used_bytes += size_bytes;
-  return {memory, memory.get() + slab->used_bytes - size_bytes};
+  return {std::move(memory), start};
 }
 
 Uploader::Uploader(cudaStream_t stream) : stream_(stream), staging_(allocate_device(kPieceBytes)) {

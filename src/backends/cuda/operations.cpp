@@ -49,6 +49,7 @@ bool enqueue_fused(Queue& queue, const Step& step, const Operation& first, const
 
 void enqueue(Queue& queue, const Step& step, const Project& op) {
   std::vector<Target> targets;
+  targets.reserve(op.targets.size());
   for (const auto& [matrix, output] : op.targets)
     targets.push_back({PackedMatrix::of(queue.device(), *matrix), output});
   project(queue, step, {.values = op.input.values, .width = targets.front().matrix.columns, .norm = op.input.norm},

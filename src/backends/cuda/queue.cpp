@@ -47,7 +47,10 @@ std::byte* Queue::take_scratch(size_t size_bytes) {
 
 void Queue::launch_untyped(const void* kernel, const Grid& grid, const void* parameters) {
   configure_once(kernel, device_);
-  if (rehearsing_) return rehearsed_grids_.push_back(grid);
+  if (rehearsing_) {
+    rehearsed_grids_.push_back(grid);
+    return;
+  }
 
   std::array<cudaLaunchAttribute, 2> attributes{};
   unsigned count = 0;
@@ -61,6 +64,7 @@ void Queue::launch_untyped(const void* kernel, const Grid& grid, const void* par
   }
   const cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads), static_cast<size_t>(grid.shared_bytes),
                                   stream_,     attributes.data(),  count};
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): the runtime only copies from it.
   void* argument = const_cast<void*>(parameters);
   check(cudaLaunchKernelExC(&config, kernel, &argument), "launch a kernel");
 }
