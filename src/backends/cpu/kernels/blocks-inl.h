@@ -97,7 +97,7 @@ class PackedBlocks {
   static HWY_INLINE auto offset(int /*unit*/, int /*v*/) { return Dot<kShape>::zero(); }
 
   HWY_INLINE QuadPair quads(int unit, int pair, int v) const {
-    QuadPair result;
+    QuadPair result{};
     if constexpr (kCoding.code_width > 1) {
       result = grid_indices(unit, pair, v);
     } else {
@@ -221,7 +221,12 @@ struct UnpackedSegment {
     std::array<UnitFields, kShape.units_per_block> units;
   };
 
-  std::array<Block, kUnitsPerSegment / kShape.units_per_block> blocks;
+  // The union leaves them unconstructed.
+  union {
+    std::array<Block, kUnitsPerSegment / kShape.units_per_block> blocks;
+  };
+
+  HWY_INLINE UnpackedSegment() {}  // NOLINT(modernize-use-equals-default): that would be deleted.
 
   template <Coding kCoding>
   HWY_NOINLINE HWY_FLATTEN void unpack(const std::byte* first, const Levels* levels, int num_columns) {
@@ -243,7 +248,7 @@ struct UnpackedSegment {
 
   template <class Packed>
   static HWY_INLINE void unpack_unit(const Packed& packed, int unit, int v, UnitFields& fields) {
-    std::array<QuadPair, kQuadsPerUnit / 2> quads;
+    std::array<QuadPair, kQuadsPerUnit / 2> quads{};
     HWY_UNROLL(4)
     for (int pair = 0; pair < kQuadsPerUnit / 2; ++pair) quads[pair] = packed.quads(unit, pair, v);
     if constexpr (kFlips) {

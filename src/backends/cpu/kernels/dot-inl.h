@@ -135,7 +135,7 @@ struct PairDot {
 
   template <class Quad>
   static HWY_INLINE void add(Column<Chain>& chains, const Column<Quad>& weights, SignedBytes values) {
-    Column<Shorts> products;
+    Column<Shorts> products{};
     for (int v = 0; v < kTileVectors; ++v) products[v] = in_order(multiply(weights[v], values));
     for (int v = 0; v < kTileVectors; ++v) chains[v] = in_order(chains[v] + products[v]);
   }

@@ -19,7 +19,7 @@ HWY_NOINLINE HWY_FLATTEN void multiply_tiles(const Product& product, ptrdiff_t f
   std::array<const float*, kTokens> x;
   for (int t = 0; t < kTokens; ++t) x[t] = product.input.values + product.tokens[first_token + t] * width;
 
-  std::array<Registers<Floats, kTokens>, kTiles> sums;
+  std::array<Registers<Floats, kTokens>, kTiles> sums{};
   for (auto& of_tile : sums) clear(of_tile);
   for (ptrdiff_t column = 0; column < width; column += 2) {
     for (int tile = 0; tile < kTiles; ++tile) {

@@ -28,9 +28,9 @@ HWY_INLINE void add_unit(const Blocks& weights, int unit, const Inputs<kTokens>&
   constexpr Shape kShape = Blocks::kShape;
   using UnitDot = Dot<kShape>;
   using Pair = decltype(weights.quads(0, 0, 0));
-  Column<Pair> pairs;
-  Registers<typename UnitDot::Chain, kTokens> chains;
-  Registers<typename UnitDot::Total, kTokens> totals;
+  Column<Pair> pairs{};
+  Registers<typename UnitDot::Chain, kTokens> chains{};
+  Registers<typename UnitDot::Total, kTokens> totals{};
   for (int v = 0; v < kTileVectors; ++v) {
     for (auto& total : totals) total[v] = weights.offset(unit, v);
   }
@@ -38,7 +38,7 @@ HWY_INLINE void add_unit(const Blocks& weights, int unit, const Inputs<kTokens>&
   HWY_UNROLL(8)
   for (int quad = 0; quad < kQuadsPerUnit; ++quad) {
     const int part = quad / kShape.chain;
-    Column<typename Pair::value_type> quads;
+    Column<typename Pair::value_type> quads{};
     for (int v = 0; v < kTileVectors; ++v) {
       if (quad % 2 == 0) pairs[v] = weights.quads(unit, quad / 2, v);
       quads[v] = pairs[v][quad % 2];
@@ -84,8 +84,8 @@ HWY_INLINE void add_mins(const Blocks& weights, int unit, const Inputs<kTokens>&
 template <int kTokens, class Blocks>
 HWY_INLINE Registers<Floats, kTokens> multiply_segment(Blocks& weights, int num_columns, const Inputs<kTokens>& x) {
   constexpr int kUnits = Blocks::kShape.units_per_block;
-  Registers<Floats, kTokens> sums;
-  Registers<Floats, kTokens> block_sums;
+  Registers<Floats, kTokens> sums{};
+  Registers<Floats, kTokens> block_sums{};
   const auto add_block = [&](const auto& factor) HWY_ATTR {
     HWY_UNROLL(8)
     for (int t = 0; t < kTokens; ++t) {

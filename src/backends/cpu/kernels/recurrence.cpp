@@ -24,7 +24,7 @@ HWY_INLINE void sweep(const Recurrence& head, ptrdiff_t column, ptrdiff_t t, Str
   const float* k = head.k + t * width;
   const float* q = head.q + t * width;
   const Floats last_decay = splat(kWrites ? head.decay[t - 1] : 0);
-  Registers<Floats, 2, kStripVectors> sums;
+  Registers<Floats, 2, kStripVectors> sums{};
   clear(sums);
   auto& [with_k, with_q] = sums;
 
@@ -32,7 +32,7 @@ HWY_INLINE void sweep(const Recurrence& head, ptrdiff_t column, ptrdiff_t t, Str
   HWY_UNROLL(2)
   for (ptrdiff_t i = 0; i < width; ++i, row += kStripColumns) {
     if constexpr (!kWrites) prefetch_ahead(row, kStripColumns * sizeof(float));
-    Strip values;
+    Strip values{};
     for (int v = 0; v < kStripVectors; ++v) {
       values[v] = load_floats(row + v * kLanes);
       if constexpr (kWrites) values[v] = hn::MulAdd(splat(k[i - width]), delta[v], values[v] * last_decay);
@@ -52,7 +52,7 @@ HWY_INLINE void sweep(const Recurrence& head, ptrdiff_t column, ptrdiff_t t, Str
 
 void advance(const Recurrence& head) {
   for (ptrdiff_t column = 0; column < head.width; column += kStripColumns) {
-    Strip delta;
+    Strip delta{};
     sweep<false, true>(head, column, 0, delta);
     for (int t = 1; t < head.num_tokens; ++t) sweep<true, true>(head, column, t, delta);
     sweep<true, false>(head, column, head.num_tokens, delta);

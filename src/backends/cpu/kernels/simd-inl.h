@@ -50,7 +50,8 @@ inline constexpr int kTileVectors = kTileRows / kLanes;
 template <class Vector>
 using Column = std::array<Vector, kTileVectors>;
 
-// Vectors meant for registers. Every loop over them is unrolled.
+// Vectors meant for registers. Every loop over them is unrolled. Arrays of vectors are declared with braces, because
+// the implicit constructor of std::array is compiled for the baseline and cannot construct a vector of Arm's.
 template <class Vector, int kRows, int kColumns = kTileVectors>
 using Registers = std::array<std::array<Vector, kColumns>, kRows>;
 
@@ -137,7 +138,7 @@ inline constexpr int kFloatRows = std::min(8, kFloatSums / kTileVectors);
 template <int kCount, class Weight>
 HWY_INLINE void add_column(const Weight* column, const std::array<const float*, size_t{kCount}>& x, ptrdiff_t index,
                            Registers<Floats, kCount>& sums) {
-  std::array<Floats, kTileVectors> weights;
+  std::array<Floats, kTileVectors> weights{};
   for (int v = 0; v < kTileVectors; ++v) weights[v] = load_floats(column + v * kLanes);
   HWY_UNROLL(16)
   for (int i = 0; i < kCount; ++i) {

@@ -34,7 +34,7 @@ HWY_NOINLINE HWY_FLATTEN void multiply(const float* tile, int num_columns, const
   for_groups<kFloatRows>(0, num_rows, [&]<int kCount>(ptrdiff_t first) HWY_ATTR {
     float* rows = out + first * kTileRows;
     std::array<const float*, kCount> inputs;
-    Registers<Floats, kCount> sums;
+    Registers<Floats, kCount> sums{};
     HWY_UNROLL(16)
     for (ptrdiff_t i = 0; i < kCount; ++i) {
       inputs[i] = x + (first + i) * row_step;
@@ -49,7 +49,7 @@ HWY_NOINLINE HWY_FLATTEN void multiply(const float* tile, int num_columns, const
 
 // Turns the scores of the positions from `first` on into weights, and returns the factor of the sums so far.
 HWY_INLINE Column<Floats> weigh(float* scores, int first, int size, Tile& tile) {
-  Column<Floats> fade;
+  Column<Floats> fade{};
   for (int v = 0; v < kTileVectors; ++v, scores += kLanes) {
     const Floats num_ahead = tile.positions[v] - splat(static_cast<float>(first));
     const auto sees = [&](ptrdiff_t i) HWY_ATTR { return splat(static_cast<float>(i)) <= num_ahead; };

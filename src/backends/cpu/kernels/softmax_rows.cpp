@@ -46,7 +46,7 @@ template <int kCount>
 HWY_INLINE void score(const CachedHead& head, const Chunk& chunk, const float* queries, Weights* scores) {
   const ptrdiff_t width = head.width;
   for (int first = 0; first < chunk.size; first += kSums) {
-    Registers<Floats, kCount, kSums> sums;
+    Registers<Floats, kCount, kSums> sums{};
     clear(sums);
     for (ptrdiff_t i = 0; i < width; i += kLanes) {
       HWY_UNROLL(4)
@@ -87,7 +87,7 @@ HWY_NOINLINE HWY_FLATTEN void attend_to_chunk(const CachedHead& head, const Chun
   for (int q = 0; q < kCount; ++q) fades[q] = weigh(weights[q], chunk.size, out[q]);
 
   for (ptrdiff_t i = 0; i < head.width; i += kSums * kLanes) {
-    Registers<Floats, kCount, kSums> sums;
+    Registers<Floats, kCount, kSums> sums{};
     for (int q = 0; q < kCount; ++q) {
       for (int v = 0; v < kSums; ++v) sums[q][v] = load_floats(out[q].sum + i + v * kLanes) * splat(fades[q]);
     }

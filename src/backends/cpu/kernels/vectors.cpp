@@ -14,7 +14,7 @@ namespace {
 
 float dot(const float* a, const float* b, int count) {
   constexpr int kChains = 4;
-  std::array<Floats, kChains> sums;
+  std::array<Floats, kChains> sums{};
   sums.fill(hn::Zero(kF32));
   ptrdiff_t i = 0;
   while (i + kChains * kLanes <= count) {
