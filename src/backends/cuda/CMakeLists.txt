@@ -15,7 +15,7 @@ basalt_library(cuda
     library.cpp validation.cpp read_probe.cu
     attention.cu expand.cu ngrams.cu pack.cu route.cu sample.cu select_blocks.cu
     prompt/convert.cu prompt/delta_rule.cu prompt/experts.cu prompt/project.cu prompt/tiled.cu
-    window/delta_rule.cu window/experts.cu window/mix.cu window/plan.cu window/project.cu
+    window/delta_rule.cu window/down.cu window/experts.cu window/gate_up.cu window/mix.cu window/plan.cu window/project.cu
   # The static runtime looks for the driver only when it is called, so the program also runs without a GPU.
   PUBLIC basalt_ops CUDA::cudart_static)
 # As on the host, a fused multiply-add is always written as one.

@@ -22,19 +22,19 @@ std::vector<Knob> knobs_of(Tuning& tuning) {
   return {
       {"window_warps", Phase::kDecode, {8, 10, 12}, &tuning.window_warps},
       {"window_shared_kib", Phase::kDecode, {72, 112, 224}, &tuning.window_shared_kib},
-      {"window_split", Phase::kDecode, {0, 1, 2, 4}, &tuning.window_split},
       {"fused_input_size", Phase::kDecode, {0, 12288, 32768}, &tuning.fused_input_size},
-      {"shared_input_kib", Phase::kDecode, {0, 26, 44}, &tuning.shared_input_kib},
       {"item_segments", Phase::kDecode, {0, 1, 2, 5}, &tuning.item_segments},
-      {"prompt_warps", Phase::kPrompt, {0, 4, 8, 16}, &tuning.prompt_warps},
+      {"prefetch_kib", Phase::kDecode, {8, 16, 128}, &tuning.prefetch_kib},
+      {"prompt_tokens", Phase::kPrompt, {0, 128, 192}, &tuning.prompt_tokens},
+      {"prompt_warps", Phase::kPrompt, {0, 8, 12, 16}, &tuning.prompt_warps},
   };
 }
 
 // Launches its kernels anew on each run, which suits a prompt: it seldom repeats, and its kernels outlast the launches.
 class LaunchedProgram final : public Program {
  public:
-  LaunchedProgram(const Queue& queue, Buffer scratch, const Step& step, std::vector<Operation> operations)
-      : queue_(queue), scratch_(std::move(scratch)), step_(step), operations_(std::move(operations)) {}
+  LaunchedProgram(Queue queue, Buffer scratch, const Step& step, std::vector<Operation> operations)
+      : queue_(std::move(queue)), scratch_(std::move(scratch)), step_(step), operations_(std::move(operations)) {}
 
   void run() override { enqueue(queue_, step_, operations_); }
 
@@ -45,7 +45,6 @@ class LaunchedProgram final : public Program {
     for (const Grid& grid : rehearsal.rehearsed_grids()) {
       text += str("{}{} x {} threads, {} KiB", text.empty() ? "" : "; ", grid.blocks.x * grid.blocks.y * grid.blocks.z,
                   grid.threads, ceil_div(grid.shared_bytes, 1024));
-      if (grid.cluster_size > 1) text += str(", clusters of {}", grid.cluster_size);
     }
     return text;
   }

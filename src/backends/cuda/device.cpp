@@ -9,7 +9,7 @@
 namespace basalt::cuda {
 namespace {
 
-Codebook upload_grid(const Coding& coding, std::span<const int8_t> grid, Buffer& memory) {
+const uint32_t* upload_grid(const Coding& coding, std::span<const int8_t> grid, Buffer& memory) {
   std::vector<uint32_t> entries(grid.size() / coding.code_width);
   std::array<int8_t, 8> levels{};
   if (coding.code_width == 4) {
@@ -24,10 +24,12 @@ Codebook upload_grid(const Coding& coding, std::span<const int8_t> grid, Buffer&
       entries[i / 8] |= level << i % 8 * 4;
     }
   }
+  const auto level_words = std::bit_cast<std::array<uint32_t, 2>>(levels);
+  entries.insert(entries.end(), {level_words[0], level_words[1], 0, 0});
   const size_t size_bytes = entries.size() * sizeof(uint32_t);
   memory = allocate_device(size_bytes);
   check(cudaMemcpy(memory.get(), entries.data(), size_bytes, cudaMemcpyHostToDevice), "copy the codebooks");
-  return {reinterpret_cast<const uint32_t*>(memory.get()), std::bit_cast<uint2>(levels)};
+  return reinterpret_cast<const uint32_t*>(memory.get());
 }
 
 }  // namespace

@@ -19,14 +19,6 @@ Buffer allocate_device(size_t size_bytes);
 // The architecture whose code the current GPU runs, as 86 for sm_86. Throws if this build has none for it.
 int kernel_architecture();
 
-// A grid format's table, a word for each code. For codes of four weights it holds their magnitudes. For codes of eight
-// it holds a nibble for each, which selects one of the first four `levels`; the last four are the same with the other
-// sign, or the other nudge. That halves the bank conflicts of a look-up, and one permutation applies the signs.
-struct Codebook {
-  const uint32_t* entries = nullptr;
-  uint2 levels = {};
-};
-
 // What kernels and their plans need to know of the current GPU, and the codebooks in its memory.
 class Device {
  public:
@@ -37,13 +29,16 @@ class Device {
   int num_multiprocessors() const { return num_multiprocessors_; }
   int shared_bytes_per_block() const { return shared_bytes_per_block_; }
 
-  // Early launch, bulk copies and clusters: sm_90 and later.
+  // Early launch and bulk copies: sm_90 and later.
   bool modern() const { return modern_; }
   // Warpgroup products: sm_90 alone.
   bool has_wgmma() const { return has_wgmma_; }
 
-  // Without entries for a format that has no grid.
-  const Codebook& grid(Type type) const { return grids_[static_cast<size_t>(type)]; }
+  // A grid format's table, or null. It has a word for each code, and then eight levels. For codes of four weights a
+  // word holds their magnitudes. For codes of eight it holds a nibble for each, which selects one of the first four
+  // levels; the last four are the same with the other sign, or the other nudge. That halves the bank conflicts of a
+  // look-up, and one permutation applies the signs.
+  const uint32_t* grid(Type type) const { return grids_[static_cast<size_t>(type)]; }
 
  private:
   std::string name_;
@@ -52,7 +47,7 @@ class Device {
   bool modern_ = false;
   bool has_wgmma_ = false;
   std::vector<Buffer> grid_memory_;
-  std::array<Codebook, 256> grids_ = {};
+  std::array<const uint32_t*, 256> grids_ = {};
 };
 
 }  // namespace basalt::cuda

@@ -28,7 +28,8 @@ __global__ void __launch_bounds__(kThreads) expand_kernel(const Expansion job) {
   const auto share = StepOf<Format>::load(matrix.tile(tile), step, lane);
   uint4 halves[kOctets];
 #pragma unroll
-  for (int octet = 0; octet < kOctets; ++octet) halves[octet] = round_to_halves(share.floats(octet, lane, matrix.grid));
+  for (int octet = 0; octet < kOctets; ++octet)
+    halves[octet] = round_to_halves(share.floats(octet, lane, Codebook::of<StepOf<Format>>(matrix.grid)));
 
   await_earlier_kernels();
 #pragma unroll
@@ -73,10 +74,11 @@ __global__ void __launch_bounds__(kThreads) embed_kernel(const Lookup job) {
 
   Octet units[2];
   dispatch(table.format, [&]<class Format> {
+    const Codebook grid = Codebook::of<StepOf<Format>>(table.grid);
     const auto share = StepOf<Format>::load(table.tile(row / kTileRows), step, lane);
 #pragma unroll
     for (int u = 0; u < 2; ++u) {
-      units[u] = row % 2 == 0 ? share.floats(2 * u, lane, table.grid) : share.floats(2 * u + 1, lane, table.grid);
+      units[u] = row % 2 == 0 ? share.floats(2 * u, lane, grid) : share.floats(2 * u + 1, lane, grid);
     }
   });
 

@@ -98,6 +98,18 @@ struct Plane {
   }
 };
 
+// A table of Device::grid, with its levels in registers.
+struct Codebook {
+  const uint32_t* entries;
+  uint2 levels;
+
+  template <class Share>
+  BASALT_DEVICE static Codebook of(const uint32_t* table) {
+    if constexpr (Share::kGridEntries == 0) return {};
+    return {table, at<uint2>(table + Share::kGridEntries)};
+  }
+};
+
 // A lane's share of one step. Every format offers `load`, `gather` and `store`, and its octets as `floats` (exact) and
 // as `halves`.
 template <class Format>
@@ -291,22 +303,38 @@ struct StepOf<Format> {
 
   // Within two roundings of the weights.
   BASALT_DEVICE uint4 halves(int octet, int lane, const Codebook& grid) const {
-    constexpr uint32_t kExponent = (25 - kShift) << 10;
-    const half2 zero = as_half2((kExponent | kFlip & 0xFF) * 0x10001);
-    const uint2 integers = bytes(octet, grid);
-    const float2 map = affine(octet, lane);
-    const half2 slope = __float2half2_rn(kNegated ? -map.x : map.x);
-    const half2 offset = __float2half2_rn(map.y);
-    const auto pair = [&](uint32_t quad, uint32_t selector) {
-      const half2 integer = __hsub2_rn(as_half2(permute(quad ^ kFlip, kExponent, selector)), zero);
-      return bits_of(kHasMin ? __hfma2(integer, slope, offset) : __hmul2_rn(integer, slope));
+    const int unit = octet / 2;
+    // A scale times a power of two is exact, so each product is rounded once. Both rows are done together.
+    const auto of_row = [&](uint32_t factors, uint32_t bytes, float power) {
+      half2 rows = as_half2(factors);
+      if constexpr (kScales != Scales::kNone)
+        rows = __hmul2_rn(rows, as_halves<0, true>(bytes, unit) * __float2half2_rn(power));
+      if constexpr (kScales == Scales::kNone) rows = power < 0 ? -rows : rows;
+      return octet % 2 == 0 ? __low2half2(rows) : __high2half2(rows);
     };
-    return {pair(integers.x, 0x5150), pair(integers.x, 0x5352), pair(integers.y, 0x5150), pair(integers.y, 0x5352)};
+    const half2 slope = of_row(d.words[unit % kFactors], own_scales(lane), kNegated ? -kDFactor : kDFactor);
+    const uint2 integers = bytes(octet, grid);
+    const auto pair = [&](uint32_t quad, int which) {
+      const half2 integer = as_halves<kShift, kSigned>(quad, which);
+      if constexpr (kHasMin)
+        return bits_of(__hfma2(integer, slope, of_row(dmin.words[unit % kFactors], own_mins(lane), 1)));
+      return bits_of(__hmul2_rn(integer, slope));
+    };
+    return {pair(integers.x, 0), pair(integers.x, 1), pair(integers.y, 0), pair(integers.y, 1)};
   }
 
  private:
   static constexpr uint32_t kOtherLevels = 0x44444444;
   static constexpr uint32_t kFlip = kSigned ? 0x80 * kEachByte : 0;
+
+  // The first or second pair of four bytes, divided by 2^kPlaces.
+  template <int kPlaces, bool kSignedBytes>
+  BASALT_DEVICE static half2 as_halves(uint32_t bytes, int which) {
+    constexpr uint32_t kExponent = (25 - kPlaces) << 10;
+    constexpr uint32_t kSignBit = kSignedBytes ? 0x80 : 0;
+    return __hsub2_rn(as_half2(permute(bytes ^ kSignBit * kEachByte, kExponent, which == 0 ? 0x5150 : 0x5352)),
+                      as_half2((kExponent | kSignBit) * 0x10001));
+  }
 
   template <int kFirst>
   static constexpr uint32_t kLevels =
@@ -369,7 +397,7 @@ struct StepOf<Format> {
   }
 
   BASALT_DEVICE uint4 halves(int octet, int lane, const Codebook& grid) const {
-    return Format::kType == Type::kF16 ? raw(octet) : round_to_halves(floats(octet, lane, grid));
+    return round_to_halves(floats(octet, lane, grid));
   }
 };
 

@@ -48,7 +48,7 @@ PackedMatrix shape_of(const TensorView& tensor) {
     using Share = StepOf<Format>;
     static_assert(Share::kSlabBytes % 16 == 0);
     shape.step_bytes = Share::kSlabBytes / Share::kSteps;
-    shape.grid_bytes = Share::kGridEntries * sizeof(uint32_t);
+    shape.grid_bytes = Share::kGridEntries == 0 ? 0 : (Share::kGridEntries + 4) * sizeof(uint32_t);
     shape.quantized = Quantized<Format>;
   });
   shape.format = &type_info(tensor.type) - all_types().data();

@@ -20,7 +20,7 @@ inline constexpr int kSegmentSteps = kSegmentSize / kStepColumns;
 // A view of a matrix, or of a stack of them.
 struct PackedMatrix {
   const std::byte* data = nullptr;
-  Codebook grid = {};
+  const uint32_t* grid = nullptr;
   int grid_bytes = 0;
   int step_bytes = 0;
   int tile_bytes = 0;

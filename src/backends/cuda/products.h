@@ -30,13 +30,6 @@ struct LowRankRows {
   size_t slice_size = 0;
 };
 
-// silu(gate) * up
-struct GatedRows {
-  const float* gate = nullptr;
-  const float* up = nullptr;
-  int width = 0;
-};
-
 // A matrix that multiplies one stream of each token.
 struct Target {
   PackedMatrix matrix;

@@ -28,6 +28,8 @@ BASALT_DEVICE int warp_index() { return threadIdx.x / kWarpSize; }
 // The same for a converged warp, in a way that shows the compiler that all lanes agree: what follows from it then takes
 // no vector registers and no care for divergence.
 BASALT_DEVICE int uniform_warp_index() { return __shfl_sync(kAllLanes, warp_index(), 0); }
+// Likewise for a value that all lanes hold.
+BASALT_DEVICE int uniform(int value) { return __reduce_max_sync(kAllLanes, value); }
 BASALT_DEVICE int num_warps() { return blockDim.x / kWarpSize; }
 
 BASALT_DEVICE std::byte* dynamic_shared() {
@@ -36,6 +38,13 @@ BASALT_DEVICE std::byte* dynamic_shared() {
 }
 
 BASALT_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Keeps the compiler from putting off the work behind a pointer until it is used.
+template <class T>
+BASALT_DEVICE void compute_now(T*& pointer) {
+  asm volatile("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+}
 
 template <class T>
 BASALT_DEVICE T& at(void* pointer) {
@@ -96,30 +105,15 @@ BASALT_DEVICE void take_turn() {
   allow_next_kernel();
 }
 
-// Clusters.
+// A barrier for some of a block's warps. `sync` waits until `num_threads` have called it or `arrive`. Barrier 0 is that
+// of __syncthreads.
+struct NamedBarrier {
+  int id;
+  int num_threads;
 
-BASALT_DEVICE void sync_cluster() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-#endif
-}
-
-// Waits until all the cluster's blocks have started, and orders no memory.
-BASALT_DEVICE void await_cluster() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-#endif
-}
-
-// The same place in the shared memory of the cluster's first block.
-template <class T>
-BASALT_DEVICE T* in_first_block(T* pointer) {
-#if __CUDA_ARCH__ >= 900
-  return static_cast<T*>(__cluster_map_shared_rank(pointer, 0));
-#else
-  return pointer;
-#endif
-}
+  BASALT_DEVICE void sync() const { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(num_threads) : "memory"); }
+  BASALT_DEVICE void arrive() const { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(num_threads) : "memory"); }
+};
 
 // Copies to shared memory.
 
@@ -127,6 +121,10 @@ BASALT_DEVICE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.
 
 BASALT_DEVICE void copy_16_async(void* to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+BASALT_DEVICE void copy_4_async(void* to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
 BASALT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -150,9 +148,9 @@ class Barrier {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
   }
 
-  // For a barrier whose phases `copy` completes.
+  // For a barrier whose phases end with a copy.
   BASALT_DEVICE void init_for_copies(bool bulk) {
-    init(bulk ? 1 : kWarpSize);
+    init(bulk ? 1 : kWarpSize + 1);
     fence_bulk_copies();
   }
 
@@ -174,12 +172,33 @@ class Barrier {
     } while (done == 0);
   }
 
-  // A whole warp starts a copy of a multiple of 16 bytes, whose end completes the phase. Data that is `read_once` is
-  // the first to leave the L2 cache.
-  BASALT_DEVICE void copy(std::byte* to, const std::byte* from, int size_bytes, bool bulk, bool read_once) {
+  BASALT_DEVICE bool has_passed(int parity) {
+    uint32_t done;
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+                 : "=r"(done)
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
+    return done != 0;
+  }
+
+ private:
+  uint64_t state_;
+};
+
+// A copy of a multiple of 16 bytes to shared memory. Its end completes a phase of `done`, which also publishes what the
+// lane wrote before.
+struct Copy {
+  std::byte* to;
+  const std::byte* from;
+  int size_bytes;
+  Barrier* done;
+
+  // The whole warp calls this, and the copies of the lanes that have one start. Data that is `read_once` is the first
+  // to leave the L2 cache.
+  BASALT_DEVICE void start(bool has_one, bool bulk, bool read_once) const {
 #if __CUDA_ARCH__ >= 900
     if (bulk) {
-      if (lane_index() != 0) return;
+      if (!has_one) return;
       uint64_t policy;
       if (read_once) {
         asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
@@ -190,18 +209,25 @@ class Barrier {
           "mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;"
           "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
               "r"(shared_address(to)),
-          "l"(from), "r"(size_bytes), "r"(shared_address(this)), "l"(policy)
+          "l"(from), "r"(size_bytes), "r"(shared_address(done)), "l"(policy)
           : "memory");
       return;
     }
 #endif
+    if (has_one) done->arrive();
 #pragma unroll 1
-    for (int i = lane_index() * 16; i < size_bytes; i += kWarpSize * 16) copy_16_async(to + i, from + i);
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+    for (uint32_t lanes = __ballot_sync(kAllLanes, has_one); lanes != 0; lanes &= lanes - 1) {
+      const auto theirs = [&](auto value) { return __shfl_sync(kAllLanes, value, __ffs(lanes) - 1); };
+      const uint32_t destination = theirs(shared_address(to));
+      const uint64_t source = theirs(reinterpret_cast<uint64_t>(from));
+      const int size = theirs(size_bytes);
+#pragma unroll 1
+      for (int i = lane_index() * 16; i < size; i += kWarpSize * 16) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination + i), "l"(source + i) : "memory");
+      }
+      asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(theirs(shared_address(done))) : "memory");
+    }
   }
-
- private:
-  uint64_t state_;
 };
 
 // Tensor cores. With g = lane / 4 and t = lane % 4, a lane holds rows g (a.x, a.z) and g + 8 (a.y, a.w) of A, column g

@@ -52,18 +52,12 @@ void Queue::launch_untyped(const void* kernel, const Grid& grid, const void* par
     return;
   }
 
-  std::array<cudaLaunchAttribute, 2> attributes{};
-  unsigned count = 0;
-  if (device_.modern()) {
-    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
-  }
-  if (grid.cluster_size > 1) {
-    attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster_size), 1, 1};
-  }
-  const cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads), static_cast<size_t>(grid.shared_bytes),
-                                  stream_,     attributes.data(),  count};
+  cudaLaunchAttribute early{};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{
+      grid.blocks, dim3(grid.threads),        static_cast<size_t>(grid.shared_bytes), stream_,
+      &early,      device_.modern() ? 1U : 0U};
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): the runtime only copies from it.
   void* argument = const_cast<void*>(parameters);
   check(cudaLaunchKernelExC(&config, kernel, &argument), "launch a kernel");

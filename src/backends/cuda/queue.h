@@ -12,7 +12,6 @@ struct Grid {
   dim3 blocks;
   int threads = 0;
   int shared_bytes = 0;
-  int cluster_size = 1;
 };
 
 // Where an operation puts its kernels, and takes its scratch memory from.

@@ -2,112 +2,174 @@
 
 // The two ends of every product: rows of activations going in, and results going out.
 
+#include <type_traits>
+
 #include "backends/cuda/octet.cuh"
 #include "backends/cuda/products.h"
 
 namespace basalt::cuda {
 
-// Each kind of rows has a `width` and a `load`.
-
-BASALT_DEVICE Octet load(const PlainRows& rows, int token, int stream, int column) {
-  return Octet::load(rows.values + static_cast<size_t>(token * rows.num_streams + stream) * rows.width + column);
+// Applies a function of floats to one value, or to each of four.
+template <class Function, class... Value>
+BASALT_DEVICE float map(Function function, float first, Value... rest) {
+  return function(first, rest...);
+}
+template <class Function, class... Value>
+BASALT_DEVICE float4 map(Function function, float4 first, Value... rest) {
+  return {function(first.x, rest.x...), function(first.y, rest.y...), function(first.z, rest.z...),
+          function(first.w, rest.w...)};
 }
 
-BASALT_DEVICE Octet load_gains(const PlainRows& rows, int stream, int column) {
-  return Octet::load(rows.norm.gain + stream * rows.width + column);
+template <class Value>
+BASALT_DEVICE Value scale(float factor, Value x) {
+  return map([=](float one) { return one * factor; }, x);
 }
-
-// Value `index` of a token, summed over the streams' slices and divided by their number.
-BASALT_DEVICE float mean_of_slices(const float* slices, int num_streams, size_t slice_size, size_t index) {
-  float sum = 0;
-#pragma unroll
-  for (int c = 0; c < kMaxStreams; ++c) sum += c < num_streams ? slices[c * slice_size + index] : 0;
-  return sum * __frcp_rn(static_cast<float>(num_streams));
+template <class Value>
+BASALT_DEVICE Value scale_add(float factor, Value x, Value to) {
+  return map([=](float one, float sum) { return fmaf(factor, one, sum); }, x, to);
 }
 
 // For results that no other device must reproduce.
-BASALT_DEVICE float quick_sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+BASALT_DEVICE float quick_sigmoid(float x) { return __fdividef(1, 1 + quick_exp2(x * -Exponential::kLog2E)); }
 BASALT_DEVICE float quick_silu(float x) { return x * quick_sigmoid(x); }
 
-BASALT_DEVICE Octet load(const LowRankRows& rows, int token, int /*stream*/, int column) {
-  const float* first = rows.slices + static_cast<size_t>(token) * rows.width + column;
-  Octet sum{};
-#pragma unroll 4
-  for (int c = 0; c < rows.num_streams; ++c) {
-    const Octet slice = Octet::load(first + c * rows.slice_size);
-    sum = Octet::from([&](int i) { return sum.at[i] + slice.at[i]; });
-  }
-  const float share = __frcp_rn(static_cast<float>(rows.num_streams));
-  return Octet::from([&](int i) { return quick_silu(sum.at[i] * share); });
-}
+// Each kind of rows has a `width`, and an octet is `load`ed from where `locate` says.
 
-BASALT_DEVICE Octet load(const GatedRows& rows, int token, int /*stream*/, int column) {
-  const size_t index = static_cast<size_t>(token) * rows.width + column;
-  const Octet gate = Octet::load(rows.gate + index);
-  const Octet up = Octet::load(rows.up + index);
-  return Octet::from([&](int i) { return quick_silu(gate.at[i]) * up.at[i]; });
+BASALT_DEVICE const float* locate(const PlainRows& rows, int token, int stream, int column) {
+  return rows.values + static_cast<size_t>(token * rows.num_streams + stream) * rows.width + column;
+}
+BASALT_DEVICE Octet load(const PlainRows& /*rows*/, const float* place) { return Octet::load(place); }
+
+BASALT_DEVICE const float* locate(const LowRankRows& rows, int token, int /*stream*/, int column) {
+  return rows.slices + static_cast<size_t>(token) * rows.width + column;
+}
+BASALT_DEVICE Octet load(const LowRankRows& rows, const float* place) {
+  Octet sum{};
+#pragma unroll 1
+  for (int first = 0; first < rows.num_streams; first += 4) {
+    Octet slices[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) slices[i] = Octet::load(place + min(first + i, rows.num_streams - 1) * rows.slice_size);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (first + i < rows.num_streams) sum = Octet::from([&](int j) { return sum.at[j] + slices[i].at[j]; });
+    }
+  }
+  return Octet::from([&](int i) { return quick_silu(__fdividef(sum.at[i], rows.num_streams)); });
 }
 
 template <class Rows>
-inline constexpr bool kMayHaveNorm = std::is_same_v<Rows, PlainRows>;
-
-BASALT_DEVICE float scale_add(float weight, float y, float to) { return fmaf(weight, y, to); }
-BASALT_DEVICE float4 scale_add(float weight, float4 y, float4 to) {
-  return {fmaf(weight, y.x, to.x), fmaf(weight, y.y, to.y), fmaf(weight, y.z, to.z), fmaf(weight, y.w, to.w)};
+BASALT_DEVICE bool has_norm(const Rows& rows) {
+  if constexpr (std::is_same_v<Rows, PlainRows>) return rows.norm.gain != nullptr;
+  return false;
 }
 
-// Writes a token's result for one row, or for four as a float4.
+// Ones without a norm.
+template <class Rows>
+BASALT_DEVICE Octet load_gains(const Rows& rows, int stream, int column) {
+  if constexpr (std::is_same_v<Rows, PlainRows>) {
+    if (has_norm(rows)) return Octet::load(rows.norm.gain + stream * rows.width + column);
+  }
+  return Octet::from([](int) { return 1.0F; });
+}
+
+// Where a token's result for one row goes, or for four as a float4. What it is added to is read at construction, which
+// can be well before the result is known.
 template <class Value>
-BASALT_DEVICE void emit(const Output& output, int num_rows, int token, int row, Value y) {
-  float* values = output.values + static_cast<size_t>(token) * output.num_streams * num_rows + row;
-  if (output.mode == Output::Mode::kStore) {
-    at<Value>(values) = y;
-  } else if (output.weights == nullptr) {
-    at<Value>(values) = scale_add(1, y, at<Value>(values));
-  } else {
-    // Four streams at a time, all loads first, since the compiler must assume that a store changes the next load.
-    for (int first = 0; first < output.num_streams; first += 4, values += 4 * num_rows) {
-      Value sums[4];
+class Destination {
+ public:
+  Destination() = default;
+  BASALT_DEVICE Destination(const Output& output, int num_rows, int token, int row)
+      : values_(output.values + static_cast<size_t>(token) * output.num_streams * num_rows + row),
+        weights_(output.weights == nullptr ? nullptr : output.weights + token * output.num_streams),
+        num_rows_(num_rows),
+        num_streams_(output.mode == Output::Mode::kStore ? 0 : output.num_streams) {
 #pragma unroll
-      for (int c = 0; c < 4; ++c) {
-        if (first + c >= output.num_streams) break;
-        sums[c] =
-            scale_add(output.weights[token * output.num_streams + first + c], y, at<Value>(values + c * num_rows));
-      }
-#pragma unroll
-      for (int c = 0; c < 4; ++c) {
-        if (first + c < output.num_streams) at<Value>(values + c * num_rows) = sums[c];
-      }
+    for (int c = 0; c < kEarly; ++c) {
+      if (c >= num_streams_) break;
+      old_[c] = at<Value>(values_ + c * num_rows);
+      factors_[c] = weights_ == nullptr ? 1 : weights_[c];
     }
   }
-}
 
-// The end of MixStreams, for value `column` of a token. `gate_logit(c)` is up * low for stream c.
-template <class GateLogit>
-BASALT_DEVICE void emit_mixed(const StreamMix& mix, int token, int column, GateLogit gate_logit) {
-  const PlainRows& rows = mix.residual;
-  const bool has_weight = mix.inject_slices != nullptr && column < rows.num_streams;
-  const int index = token * rows.num_streams + column;
-  const float logit =
-      has_weight ? mean_of_slices(mix.inject_slices, rows.num_streams, mix.inject_slice_size, index) : 0;
-  float sum = 0;
-#pragma unroll 1
-  for (int first = 0; first < rows.num_streams; first += 4) {
-    float normalized[4];
+  BASALT_DEVICE void write(Value y) const {
+    if (num_streams_ == 0) at<Value>(values_) = y;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int c = min(first + i, rows.num_streams - 1);
-      const size_t row = token * rows.num_streams + c;
-      normalized[i] =
-          rows.values[row * rows.width + column] * rows.factors[row] * rows.norm.gain[c * rows.width + column];
+    for (int c = 0; c < kEarly; ++c) {
+      if (c < num_streams_) at<Value>(values_ + c * num_rows_) = scale_add(factors_[c], y, old_[c]);
     }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (first + i < rows.num_streams) sum = fmaf(quick_sigmoid(gate_logit(first + i)), normalized[i], sum);
+#pragma unroll 1
+    for (int c = kEarly; c < num_streams_; ++c) {
+      Value& sum = at<Value>(values_ + c * num_rows_);
+      sum = scale_add(weights_[c], y, sum);
     }
   }
-  mix.out[static_cast<size_t>(token) * rows.width + column] = sum * __frcp_rn(static_cast<float>(rows.num_streams));
-  if (has_weight) mix.write_weights[index] = 2 * quick_sigmoid(logit);
+
+ private:
+  static constexpr int kEarly = 4;
+
+  float* values_;
+  const float* weights_;
+  int num_rows_;
+  int num_streams_;  // 0 to store.
+  Value old_[kEarly];
+  float factors_[kEarly];
+};
+
+// The end of MixStreams, for one value of a token or for four. Like Destination, it reads what it can at construction.
+template <class Value>
+class MixDestination {
+ public:
+  MixDestination() = default;
+  BASALT_DEVICE MixDestination(const StreamMix& mix, int token, int column) : token_(token), column_(column) {
+#pragma unroll
+    for (int c = 0; c < kEarly; ++c) early_[c] = normalized(mix, min(c, mix.residual.num_streams - 1));
+  }
+
+  // `gate_logits(c)` is up * low for stream c.
+  template <class GateLogits>
+  BASALT_DEVICE void write(const StreamMix& mix, GateLogits gate_logits) const {
+    const int num_streams = mix.residual.num_streams;
+    Value sum{};
+    const auto add = [&](Value logits, Value n) {
+      sum = map([](float logit, float x, float to) { return fmaf(quick_sigmoid(logit), x, to); }, logits, n, sum);
+    };
+    Value logits[kEarly];
+#pragma unroll
+    for (int c = 0; c < kEarly; ++c) logits[c] = gate_logits(min(c, num_streams - 1));
+#pragma unroll
+    for (int c = 0; c < kEarly; ++c) {
+      if (c < num_streams) add(logits[c], early_[c]);
+    }
+#pragma unroll 1
+    for (int c = kEarly; c < num_streams; ++c) add(gate_logits(c), normalized(mix, c));
+    at<Value>(mix.out + static_cast<size_t>(token_) * mix.residual.width + column_) =
+        scale(__fdividef(1, num_streams), sum);
+  }
+
+ private:
+  static constexpr int kEarly = 4;
+
+  BASALT_DEVICE Value normalized(const StreamMix& mix, int stream) const {
+    const PlainRows& rows = mix.residual;
+    const float factor = rows.factors[token_ * rows.num_streams + stream];
+    return map([=](float x, float gain) { return x * factor * gain; }, at<Value>(locate(rows, token_, stream, column_)),
+               at<Value>(rows.norm.gain + stream * rows.width + column_));
+  }
+
+  int token_;
+  int column_;
+  Value early_[kEarly];
+};
+
+// Write weight number `index` of a step, [token][stream], if the mixer has any.
+BASALT_DEVICE void write_stream_weight(const StreamMix& mix, int index) {
+  if (mix.inject_slices == nullptr) return;
+  float sum = 0;
+#pragma unroll
+  for (int c = 0; c < kMaxStreams; ++c)
+    sum += c < mix.residual.num_streams ? mix.inject_slices[c * mix.inject_slice_size + index] : 0;
+  mix.write_weights[index] = 2 * quick_sigmoid(__fdividef(sum, mix.residual.num_streams));
 }
 
 }  // namespace basalt::cuda

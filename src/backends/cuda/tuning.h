@@ -6,15 +6,15 @@ namespace basalt::cuda {
 // plan.
 struct Tuning {
   // Windows.
-  int window_warps = 12;
+  int window_warps = 12;         // Those that multiply.
   int item_segments = 0;         // How many a warp takes at a time.
   int window_shared_kib = 112;   // Two blocks fit a Hopper multiprocessor: one computes while the next stages weights.
-  int window_split = 0;          // The blocks of a cluster, which share rows and divide the columns.
+  int prefetch_kib = 16;         // What a block has in flight while it first fills its ring.
   int fused_input_size = 12288;  // Up to so many values, each block prepares the input itself, saving a kernel.
-  int shared_input_kib = 44;     // A larger prepared input is read through the cache instead.
 
   // Prompts.
-  int prompt_warps = 0;  // 4, 8 or 16, each with 16 rows.
+  int prompt_tokens = 0;  // In a tile: 128, or on Hopper 192.
+  int prompt_warps = 0;   // 8, 12 or 16, each with 16 rows.
 };
 
 }  // namespace basalt::cuda

@@ -18,11 +18,14 @@ BASALT_DEVICE uint64_t describe(const std::byte* b) {
 
 BASALT_DEVICE void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-BASALT_DEVICE void finish() {
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+BASALT_DEVICE void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPendingGroups>
+BASALT_DEVICE void await() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPendingGroups) : "memory");
 }
 
-// Keeps the compiler from moving the use of a register across `begin` or `finish`.
+// Keeps the compiler from moving the use of a register across `begin` or `await`.
 BASALT_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 BASALT_DEVICE void pin(uint4& a) { asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w)::"memory"); }
 

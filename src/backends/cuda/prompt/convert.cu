@@ -2,9 +2,8 @@
 
 #include <algorithm>
 
-#include "backends/cuda/prompt/tiled.h"
+#include "backends/cuda/prompt/results.cuh"
 #include "backends/cuda/reduce.cuh"
-#include "backends/cuda/rows.cuh"
 
 namespace basalt::cuda::prompt {
 namespace {
@@ -36,7 +35,8 @@ BASALT_DEVICE uint4 transpose_pairs(uint4 pairs) {
 
 // A block converts one row. The norm's factor goes into the slot's scale, so one pass finds it and the largest value.
 template <class Rows>
-__global__ void __launch_bounds__(kMaxThreads) convert_kernel(const __grid_constant__ Conversion<Rows> job) {
+__global__ void __launch_bounds__(kMaxThreads, std::is_same_v<Rows, LowRankRows> ? 2 : 3)
+    convert_kernel(const __grid_constant__ Conversion<Rows> job) {
   take_turn();
   const Rows& rows = job.rows;
   const Placement& placement = job.placement;
@@ -47,15 +47,10 @@ __global__ void __launch_bounds__(kMaxThreads) convert_kernel(const __grid_const
   float squares = 0;
   const auto values = [&](int column) {
     if (column >= rows.width) return Octet{};
-    const Octet x = load(rows, token, stream, column);
-    if constexpr (kMayHaveNorm<Rows>) {
-      if (rows.norm.gain != nullptr) {
-        squares += x.dot(x);
-        const Octet gain = load_gains(rows, stream, column);
-        return Octet::from([&](int i) { return x.at[i] * gain.at[i]; });
-      }
-    }
-    return x;
+    const Octet x = load(rows, locate(rows, token, stream, column));
+    const Octet gain = load_gains(rows, stream, column);
+    squares += x.dot(x);
+    return Octet::from([&](int i) { return x.at[i] * gain.at[i]; });
   };
 
   Octet held[kHeld];
@@ -65,19 +60,27 @@ __global__ void __launch_bounds__(kMaxThreads) convert_kernel(const __grid_const
     held[i] = values(threadIdx.x * 8 + i * stride);
     largest = max(largest, held[i].largest_bits());
   }
+#pragma unroll 1
   for (int column = threadIdx.x * 8 + kHeld * stride; column < rows.width; column += stride)
     largest = max(largest, values(column).largest_bits());
 
+  __shared__ float2 of_warp[kMaxThreads / kWarpSize];
+  const float2 own = {__uint_as_float(__reduce_max_sync(kAllLanes, largest)),
+                      has_norm(rows) ? reduce_lanes(squares, Sum{}) : 0};
+  if (lane_index() == 0) of_warp[warp_index()] = own;
+  __syncthreads();
+  float2 total = {};
+#pragma unroll 1
+  for (int warp = 0; warp < num_warps(); ++warp)
+    total = {max_or_nan(total.x, of_warp[warp].x), total.y + of_warp[warp].y};
+
   // The largest value lands in [2^13, 2^14).
-  const int exponent = min(max(exponent_of(__uint_as_float(reduce_block(largest, Max{}))) - 13, -126), 126);
+  const int exponent = min(max(exponent_of(total.x) - 13, -126), 126);
   const float shrink = power_of_two(-exponent);
-  float scale = power_of_two(exponent);
-  if constexpr (kMayHaveNorm<Rows>) {
-    if (rows.norm.gain != nullptr) {
-      const float factor = inverse_rms(reduce_block(squares, Sum{}), rows.width, rows.norm.epsilon);
-      if (rows.factors != nullptr && threadIdx.x == 0) rows.factors[token * gridDim.y + stream] = factor;
-      scale *= factor;
-    }
+  float factor = 1;
+  if constexpr (std::is_same_v<Rows, PlainRows>) {
+    if (has_norm(rows)) factor = inverse_rms(total.y, rows.width, rows.norm.epsilon);
+    if (rows.factors != nullptr && threadIdx.x == 0) rows.factors[token * gridDim.y + stream] = factor;
   }
 
   const auto slot_of = [&](int copy) {
@@ -88,6 +91,7 @@ __global__ void __launch_bounds__(kMaxThreads) convert_kernel(const __grid_const
   const auto store = [&](int column, const Octet& x) {
     const uint4 chunk = transpose_pairs(round_to_halves(Octet::from([&](int i) { return x.at[i] * shrink; })));
     if (column >= padded_width) return;
+#pragma unroll 1
     for (int copy = 0; copy < placement.copies; ++copy) {
       const int slot = slot_of(copy);
       at<uint4>(job.out.at(column / kStepColumns, slot) + ((column / 8 ^ slot) & 7) * 16) = chunk;
@@ -95,9 +99,10 @@ __global__ void __launch_bounds__(kMaxThreads) convert_kernel(const __grid_const
   };
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) store(threadIdx.x * 8 + i * stride, held[i]);
+#pragma unroll 1
   for (int first = kHeld * stride; first < padded_width; first += stride)
     store(first + threadIdx.x * 8, values(first + threadIdx.x * 8));
-  if (threadIdx.x < placement.copies) job.out.scales[slot_of(threadIdx.x)] = scale;
+  if (threadIdx.x < placement.copies) job.out.scales[slot_of(threadIdx.x)] = power_of_two(exponent) * factor;
 }
 
 }  // namespace

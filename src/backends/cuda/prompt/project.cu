@@ -1,38 +1,43 @@
 // Dense products for a prompt.
 
-#include "backends/cuda/prompt/tiled.h"
-#include "backends/cuda/rows.cuh"
+#include "backends/cuda/prompt/results.cuh"
 
 namespace basalt::cuda::prompt {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
 
 struct Mixing {
   StreamMix mix;
-  const float* gate_logits;
+  HalfResults gate_logits;
 };
 
 __global__ void __launch_bounds__(kThreads) mix_kernel(const __grid_constant__ Mixing job) {
   take_turn();
-  const int width = job.mix.residual.width;
-  const float* logits = job.gate_logits + static_cast<size_t>(blockIdx.x) * job.mix.up.rows;
-  const int column = blockIdx.y * kThreads + threadIdx.x;
-  if (column < width)
-    emit_mixed(job.mix, blockIdx.x, column, [&](int stream) { return logits[stream * width + column]; });
+  const PlainRows& residual = job.mix.residual;
+  const int token = blockIdx.x;
+#pragma unroll 1
+  for (int column = 4 * threadIdx.x; column < residual.width; column += 4 * kThreads) {
+    MixDestination<float4>(job.mix, token, column).write(job.mix, [&](int stream) {
+      return load_four(job.gate_logits, token, stream * residual.width + column);
+    });
+  }
+  if (threadIdx.x < residual.num_streams) write_stream_weight(job.mix, token * residual.num_streams + threadIdx.x);
 }
 
 }  // namespace
 
-void project(Queue& queue, int num_tokens, const PlainRows& input, std::span<const Target> targets) {
-  project_rows(queue, num_tokens, input, input.num_streams, targets);
+void project(Queue& queue, int num_tokens, const PlainRows& rows, std::span<const Target> targets) {
+  const DenseInput input = DenseInput::of(queue, num_tokens, rows, rows.num_streams);
+  multiply(queue, input.rows, input.tiles, targets);
 }
 
 void mix(Queue& queue, int num_tokens, const StreamMix& mix) {
-  const Target up{mix.up, {queue.scratch<float>(static_cast<size_t>(num_tokens) * mix.up.rows)}};
-  project_rows(queue, num_tokens, mix.low, 1, {&up, 1});
-  queue.launch(mix_kernel, {dim3(num_tokens, ceil_div(mix.residual.width, kThreads)), kThreads},
-               {mix, up.output.values});
+  const DenseInput low = DenseInput::of(queue, num_tokens, mix.low);
+  const Target up{mix.up};
+  const HalfResults logits = HalfResults::in_scratch(queue, low.rows, mix.up);
+  multiply(queue, low.rows, low.tiles, {&up, 1}, {&logits, 1});
+  queue.launch(mix_kernel, {num_tokens, kThreads}, {mix, logits});
 }
 
 }  // namespace basalt::cuda::prompt

@@ -1,12 +1,12 @@
 #pragma once
 
-// The prompt's product: tiles of up to 128 fp16 activation rows times packed weights that are decoded in registers.
+// The prompt's product: tiles of up to 128 or 192 fp16 activation rows times packed weights that are decoded in
+// registers.
 
 #include "backends/cuda/products.h"
 
 namespace basalt::cuda::prompt {
 
-inline constexpr int kTileTokens = 128;
 inline constexpr int kSlotBytes = kStepColumns * sizeof(uint16_t);
 inline constexpr int kSlotAlignment = 8;  // A tile starts on a multiple of this.
 
@@ -28,6 +28,28 @@ struct HalfRows {
   constexpr std::byte* at(int step, int slot) const {
     return data + (static_cast<size_t>(step) * num_slots + slot) * kSlotBytes;
   }
+};
+
+// Results that only a later kernel of the same operation reads, as fp16 under their input rows' scales, [token][row].
+// The inputs are below 2^14, so the numbers overflow only if a row's weights add up to over 2^12 in magnitude.
+struct HalfResults {
+  static constexpr float kShrink = 0x1p-10F;
+
+  uint16_t* values = nullptr;
+  const float* scales = nullptr;
+  int rows = 0;  // Rounded up to whole tiles.
+
+  static HalfResults in_scratch(Queue& queue, const HalfRows& input, const PackedMatrix& matrix) {
+    const int rows = matrix.num_tiles() * kTileRows;
+    return {queue.scratch<uint16_t>(static_cast<size_t>(input.num_slots) * rows), input.scales, rows};
+  }
+};
+
+// silu(gate) * up
+struct GatedRows {
+  HalfResults gate;
+  HalfResults up;
+  int width = 0;
 };
 
 // Which slots the rows go to.
@@ -53,24 +75,33 @@ struct TokenTile {
 };
 
 struct TokenTiles {
+  int capacity = 0;                 // Of a tile, from `tile_capacity`.
   const TokenTile* list = nullptr;  // A result's token is then its slot.
   int count = 0;
-  // Without a list, tiles cover the tokens of a target's stream in order.
+  // Without a list, `multiply` chooses the capacity, and tiles cover the tokens of a target's stream in order.
   int num_tokens = 0;
   int stream_slots = 0;
 };
 
-void multiply(Queue& queue, const HalfRows& input, const TokenTiles& tiles, std::span<const Target> targets);
+// How many tokens a tile holds, if a matrix meets about `num_tokens` and the product has `num_rows` in all.
+int tile_capacity(const Queue& queue, int num_tokens, int64_t num_rows);
 
-// Converts rows, in order, and multiplies them.
-template <class Rows>
-void project_rows(Queue& queue, int num_tokens, const Rows& rows, int num_streams, std::span<const Target> targets) {
-  const int stream_slots = round_up(num_tokens, kSlotAlignment);
-  const HalfRows input = HalfRows::in_scratch(queue, num_streams * stream_slots, rows.width);
-  convert(queue, rows, {.num_rows = num_tokens, .num_streams = num_streams, .stream_slots = stream_slots}, input);
-  multiply(queue, input,
-           {.count = ceil_div(num_tokens, kTileTokens), .num_tokens = num_tokens, .stream_slots = stream_slots},
-           targets);
-}
+// With `halves`, one for each target, the results go there and not to the targets' outputs.
+void multiply(Queue& queue, const HalfRows& input, TokenTiles tiles, std::span<const Target> targets,
+              std::span<const HalfResults> halves = {});
+
+// Rows that are converted in order, and the tiles that cover them.
+struct DenseInput {
+  HalfRows rows;
+  TokenTiles tiles;
+
+  template <class Rows>
+  static DenseInput of(Queue& queue, int num_tokens, const Rows& source, int num_streams = 1) {
+    const int stream_slots = round_up(num_tokens, kSlotAlignment);
+    const HalfRows rows = HalfRows::in_scratch(queue, num_streams * stream_slots, source.width);
+    convert(queue, source, {.num_rows = num_tokens, .num_streams = num_streams, .stream_slots = stream_slots}, rows);
+    return {rows, {.num_tokens = num_tokens, .stream_slots = stream_slots}};
+  }
+};
 
 }  // namespace basalt::cuda::prompt

@@ -54,6 +54,7 @@ __global__ void __launch_bounds__(Shape<kWidth>::kThreads, 2)
   const int stride = convolves ? op.num_channels() : op.num_value_heads * kWidth;
   take_turn();
 
+#pragma unroll 1
   for (int first = 0; first < job.num_tokens; first += kBatch) {
     const int count = min(kBatch, job.num_tokens - first);
     if (convolves || gates) {
@@ -63,6 +64,7 @@ __global__ void __launch_bounds__(Shape<kWidth>::kThreads, 2)
         const float beta = op.beta[scalar];
         decay_and_beta[index % kWidth] = {__expf(log_decay(rate, bias, op.alpha[scalar])), quick_sigmoid(beta)};
       }
+#pragma unroll 1
       for (int t = 0; t < count; ++t) {
         const float x = next;
         if (t + 1 < count) next = input[(first + t + 1) * stride];
@@ -76,6 +78,7 @@ __global__ void __launch_bounds__(Shape<kWidth>::kThreads, 2)
     }
     __syncthreads();
 
+#pragma unroll 1
     for (int t = 0; recurs && t < count; ++t) {
       const auto l2_factor = [&](int part) {
         float sum = op.norm.epsilon;
@@ -84,7 +87,8 @@ __global__ void __launch_bounds__(Shape<kWidth>::kThreads, 2)
         return rsqrtf(sum);
       };
       const auto rows = [&](int part, int i) { return at<float4>(&mixed[t][part][first_row + i * 4 * kLanes]); };
-      const auto [decay, beta] = decay_and_beta[t];
+      const float decay = decay_and_beta[t].x;
+      const float beta = decay_and_beta[t].y;
       const float key_factor = l2_factor(1);
       const float query_factor = l2_factor(0) * rsqrtf(kWidth);
 
@@ -100,7 +104,7 @@ __global__ void __launch_bounds__(Shape<kWidth>::kThreads, 2)
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         float4& s = state[i % 2][i / 2];
-        s = scale_add(delta[i % 2], rows(1, i / 2), {s.x * decay, s.y * decay, s.z * decay, s.w * decay});
+        s = scale_add(delta[i % 2], rows(1, i / 2), scale(decay, s));
         read[i % 2] += dot(s, rows(0, i / 2));
       }
 #pragma unroll
@@ -109,16 +113,9 @@ __global__ void __launch_bounds__(Shape<kWidth>::kThreads, 2)
         if (first_row == 0) outputs[t][column + c] = o;
       }
     }
-    if (first + kBatch >= job.num_tokens) {
-      if (convolves) convolution.store(op, head, index);
-      if (recurs) {
-#pragma unroll
-        for (int i = 0; i < 8; ++i)
-          __stcs(&at<float4>(matrix + i / 4 * kWidth + i % 4 * 4 * kLanes), state[i / 4][i % 4]);
-      }
-    }
     __syncthreads();
 
+#pragma unroll 1
     for (int t = warp_index(); t < count; t += num_warps()) {
       float sum = 0;
 #pragma unroll
@@ -129,6 +126,12 @@ __global__ void __launch_bounds__(Shape<kWidth>::kThreads, 2)
       for (int i = lane_index(); i < kWidth; i += kWarpSize) out[i] = outputs[t][i] * factor * mixed[t][3][i];
     }
     if (first + kBatch < job.num_tokens) __syncthreads();
+  }
+
+  if (convolves) convolution.store(op, head, index);
+  if (recurs) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) __stcs(&at<float4>(matrix + i / 4 * kWidth + i % 4 * 4 * kLanes), state[i / 4][i % 4]);
   }
 }
 

@@ -6,107 +6,156 @@
 #include <algorithm>
 
 #include "backends/cuda/route.cuh"
-#include "backends/cuda/window/plan.cuh"
+#include "backends/cuda/window/stream.cuh"
 
 namespace basalt::cuda::window {
 
-// Route r is choice r % per_token of token r / per_token.
-struct GroupsPlan {
-  const float* logits = nullptr;  // Without them the routes are given.
-  Routes routes;
-  Divisor per_token;
-  int num_experts = 0;
-  int num_tokens = 0;
-  int num_routes = 0;
-  int offset = 0;
-  int routing_warps = 0;
-
-  static constexpr int kBytesPerRoute = sizeof(int32_t) + sizeof(float) + 2 * sizeof(uint16_t);
-
-  static GroupsPlan of(const ExpertLayer& layer, int num_tokens, BlockPlan& block) {
-    constexpr int kCandidateBytes = 32 << 10;
-    GroupsPlan plan{layer.logits,      layer.routes, Divisor(layer.routes.per_token),
-                    layer.num_experts, num_tokens,   num_tokens * layer.routes.per_token};
-    plan.offset = block.take((plan.num_routes + num_tokens) * kBytesPerRoute);
-    if (layer.logits != nullptr) {
-      plan.routing_warps =
-          std::min<int>({num_tokens, block.num_threads() / kWarpSize, kCandidateBytes / (layer.num_experts * 8)});
-    }
-    return plan;
-  }
-
-  // What routing borrows of the ring, which has nothing to hold until the routes are known.
-  int borrowed_bytes() const { return routing_warps * num_experts * sizeof(uint64_t); }
-};
-
+// Route r is choice r % per_token of token r / per_token. Sorted by expert, each route gets a *column*.
 class Groups {
  public:
-  BASALT_DEVICE explicit Groups(const GroupsPlan& plan) : plan_(plan) {}
+  Groups() = default;
+  Groups(const ExpertLayer& layer, int num_tokens, BlockPlan& block)
+      : logits_(layer.logits),
+        routes_(layer.routes),
+        per_token_(layer.routes.per_token),
+        num_experts_(layer.num_experts),
+        num_tokens_(num_tokens),
+        num_routes_(num_tokens * layer.routes.per_token),
+        offset_(block.take((num_routes_ + num_tokens) * kBytesPerRoute)) {}
 
-  BASALT_DEVICE int32_t* experts() const { return &at<int32_t>(dynamic_shared() + plan_.offset); }  // Of each route.
-  // Of each route, and then room for one more for each token.
-  BASALT_DEVICE float* weights() const { return &at<float>(experts() + plan_.num_routes); }
-  // The routes, sorted by expert. Group i is order()[starts()[i]] up to order()[starts()[i + 1]].
-  BASALT_DEVICE uint16_t* order() const { return &at<uint16_t>(weights() + plan_.num_routes + plan_.num_tokens); }
-  BASALT_DEVICE uint16_t* starts() const { return order() + plan_.num_routes; }
+  // What routing borrows of the place of the partial sums, of which there are none until it is done.
+  int borrowed_bytes() const {
+    return logits_ == nullptr ? 0 : std::min(num_tokens_, kHelperWarps) * num_experts_ * sizeof(uint64_t);
+  }
 
-  // The whole block calls this, and gets the number of groups. It reads past the L1 cache, so it may run as soon as the
+  constexpr int num_routes() const { return num_routes_; }
+  constexpr int per_token() const { return per_token_.value(); }
+
+  // Of each route.
+  BASALT_DEVICE int32_t* experts() const { return &at<int32_t>(dynamic_shared() + offset_); }
+  BASALT_DEVICE float* weights() const { return &at<float>(experts() + num_routes_); }
+  BASALT_DEVICE uint16_t* columns() const { return &at<uint16_t>(weights() + num_routes_); }
+  // Of each column. The tokens of the shared expert's columns follow those of the routes.
+  BASALT_DEVICE uint16_t* column_experts() const { return columns() + num_routes_; }
+  BASALT_DEVICE uint16_t* starts() const { return column_experts() + num_routes_; }  // Each group's first, and the end.
+  BASALT_DEVICE uint8_t* tokens() const { return &at<uint8_t>(starts() + num_routes_ + 1); }
+
+  // The helper warps call this, and get the number of groups. It reads past the L1 cache, so it may run as soon as the
   // kernel that wrote the logits or routes is known to have ended.
   BASALT_DEVICE int build(std::byte* borrowed, bool with_weights) const {
-    const int num_routes = plan_.num_routes;
-    if (num_routes == 0) return 0;
+    const int thread = helper_thread();
+    if (thread < num_tokens_) tokens()[num_routes_ + thread] = thread;
+    if (num_routes_ == 0) {
+      sync_helpers();
+      return 0;
+    }
     find_routes(borrowed, with_weights);
-    if (plan_.num_tokens == 1) {  // Each route is a group.
-      if (threadIdx.x < num_routes) order()[threadIdx.x] = threadIdx.x;
-      if (threadIdx.x <= num_routes) starts()[threadIdx.x] = threadIdx.x;
-      __syncthreads();
-      return num_routes;
+    if (num_tokens_ == 1) {  // Each route is a group, and the first warp has them all.
+      __syncwarp();
+      if (thread < num_routes_) place(thread, thread);
+      if (thread <= num_routes_) starts()[thread] = thread;
+      sync_helpers();
+      return num_routes_;
     }
 
-    __syncthreads();
-    for (int route = warp_index(); route < num_routes; route += num_warps()) {
-      const int own = experts()[route] * num_routes + route;
+    sync_helpers();
+#pragma unroll 1
+    for (int route = thread; route < num_routes_; route += kHelperWarps * kWarpSize) {
+      const int own = experts()[route];
       int earlier = 0;
-      for (int other = lane_index(); other < num_routes; other += kWarpSize)
-        earlier += experts()[other] * num_routes + other < own;
-      earlier = __reduce_add_sync(kAllLanes, earlier);
-      if (lane_index() == 0) order()[earlier] = route;
+#pragma unroll 8
+      for (int other = 0; other < num_routes_; ++other) earlier += experts()[other] < own + (other < route);
+      place(route, earlier);
     }
-    __syncthreads();
+    sync_helpers();
 
     int count = 0;
-    for (int first = 0; first <= num_routes; first += kWarpSize) {
+#pragma unroll 1
+    for (int first = 0; first <= num_routes_; first += kWarpSize) {
       const int i = first + lane_index();
       const bool begins =
-          i == 0 || i == num_routes || (i < num_routes && experts()[order()[i]] != experts()[order()[i - 1]]);
+          i == 0 || i == num_routes_ || (i < num_routes_ && column_experts()[i] != column_experts()[i - 1]);
       const uint32_t ballot = __ballot_sync(kAllLanes, begins);
-      if (begins && warp_index() == 0) starts()[count + __popc(ballot & ((1U << lane_index()) - 1))] = i;
+      if (begins && thread < kWarpSize) starts()[count + __popc(ballot & ((1U << lane_index()) - 1))] = i;
       count += __popc(ballot);
     }
-    __syncthreads();
+    sync_helpers();
     return count - 1;
   }
 
- private:
-  BASALT_DEVICE void find_routes(std::byte* borrowed, bool with_weights) const {
-    if (plan_.logits == nullptr) {
-      for (int route = threadIdx.x; route < plan_.num_routes; route += blockDim.x) {
-        experts()[route] = __ldcg(plan_.routes.experts + route);
-        if (with_weights) weights()[route] = __ldcg(plan_.routes.weights + route);
-      }
-    } else if (warp_index() < plan_.routing_warps) {
-      const int count = plan_.routes.per_token;
-      for (int token = warp_index(); token < plan_.num_tokens; token += plan_.routing_warps) {
-        const float* logits = plan_.logits + token * plan_.num_experts;
-        choose_experts(logits, plan_.num_experts, count, &at<uint64_t>(borrowed) + warp_index() * plan_.num_experts,
-                       experts() + token * count);
-        if (with_weights) weigh_experts(logits, count, experts() + token * count, weights() + token * count);
-      }
-      fence_bulk_copies();
+  // Routes that were worked out here go to their place in global memory too.
+  BASALT_DEVICE void publish(int thread, int num_threads) const {
+    if (logits_ == nullptr) return;
+#pragma unroll 1
+    for (int route = thread; route < num_routes_; route += num_threads) {
+      routes_.experts[route] = experts()[route];
+      routes_.weights[route] = weights()[route];
     }
   }
 
-  const GroupsPlan& plan_;
+ private:
+  static constexpr int kBytesPerRoute = 16;
+
+  BASALT_DEVICE void place(int route, int column) const {
+    columns()[route] = column;
+    column_experts()[column] = experts()[route];
+    tokens()[column] = route / per_token_;
+  }
+
+  BASALT_DEVICE void find_routes(std::byte* borrowed, bool with_weights) const {
+    if (logits_ == nullptr) {
+#pragma unroll 1
+      for (int route = helper_thread(); route < num_routes_; route += kHelperWarps * kWarpSize) {
+        experts()[route] = __ldcg(routes_.experts + route);
+        if (with_weights) weights()[route] = __ldcg(routes_.weights + route);
+      }
+      return;
+    }
+    const int warp = uniform_warp_index() - kMultiplyWarps;
+#pragma unroll 1
+    for (int token = warp; token < num_tokens_; token += kHelperWarps) {
+      const float* logits = logits_ + token * num_experts_;
+      int32_t* chosen = experts() + token * per_token();
+      choose_experts(logits, num_experts_, per_token(), &at<uint64_t>(borrowed) + warp * num_experts_, chosen);
+      if (with_weights) weigh_experts(logits, per_token(), chosen, weights() + token * per_token());
+    }
+  }
+
+  const float* logits_ = nullptr;  // Without them the routes are given.
+  Routes routes_;
+  Divisor per_token_;
+  int num_experts_ = 0;
+  int num_tokens_ = 0;
+  int num_routes_ = 0;
+  int offset_ = 0;
 };
+
+// Arrays have an entry for each kind of expert.
+inline constexpr int kRouted = 0;
+inline constexpr int kShared = 1;
+
+// A range of columns. The shared expert is one more group, of all the tokens, whose columns count from 0.
+struct Group {
+  int kind;
+  int expert;
+  int first;
+  int size;
+
+  // A negative `index` is the shared expert.
+  BASALT_DEVICE static Group of(const Groups& groups, int index, int num_tokens) {
+    if (index < 0) return {kShared, 0, 0, num_tokens};
+    const int first = groups.starts()[index];
+    return {kRouted, groups.column_experts()[first], first, groups.starts()[index + 1] - first};
+  }
+};
+
+// The rows that pass from the first kernel of an expert layer to the second, one for each column.
+struct Hidden {
+  Form forms[2];
+  int max_groups;
+};
+
+void launch_gate_up(Queue& queue, int num_tokens, const ExpertLayer& layer, const Hidden& hidden);
+void launch_down(Queue& queue, int num_tokens, const ExpertLayer& layer, const Hidden& hidden);
 
 }  // namespace basalt::cuda::window

@@ -1,8 +1,8 @@
 #pragma once
 
-// A window's activations, in the form that tensor cores multiply: 8-bit codes with a scale for each unit for quantized
-// matrices, and pairs of bfloat16 for float matrices. Of a norm they carry only the gains: each segment leaves its
-// sum of squares, and the factor is applied to the results, so that no warp waits for another.
+// A window's activations, in the forms that tensor cores multiply: 8-bit codes with a scale for each unit for quantized
+// matrices, and pairs of bfloat16 for float matrices. Of a norm they carry only the gains: each segment leaves its sum
+// of squares, and the factor is applied to the results, so that no warp waits for another.
 
 #include "backends/cuda/reduce.cuh"
 #include "backends/cuda/rows.cuh"
@@ -10,7 +10,7 @@
 
 namespace basalt::cuda::window {
 
-// Division by a number fixed on the host, for dividends and divisors whose product is below 2^31.
+// Division by a number fixed in advance, for dividends and divisors whose product is below 2^31.
 class Divisor {
  public:
   constexpr Divisor() = default;
@@ -25,160 +25,150 @@ class Divisor {
   uint32_t inverse_ = 0;
 };
 
-// Loads four values at a time, since one thread's latency is all that matters here.
-template <int kStride>
-BASALT_DEVICE float add_in_order(const float* values, int count) {
-  float sum = 0;
+// Loads four values at a time, since one thread's latency is all that matters here. The stride is in floats.
+template <class Value, int kStride>
+BASALT_DEVICE Value add_in_order(const float* values, int count) {
+  Value sum{};
 #pragma unroll 1
   for (; count > 0; count -= 4, values += 4 * kStride) {
-    const float four[] = {values[0], count > 1 ? values[kStride] : 0, count > 2 ? values[2 * kStride] : 0,
-                          count > 3 ? values[3 * kStride] : 0};
-    sum = sum + four[0] + four[1] + four[2] + four[3];
+    Value four[4] = {};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i < count) four[i] = at<Value>(values + i * kStride);
+    }
+#pragma unroll
+    for (const Value& value : four) sum = map([](float a, float b) { return a + b; }, sum, value);
   }
   return sum;
 }
 
-// Where each form of each row lies, in bytes from a base in shared or global memory. Within a step, lane t of a group
-// of four finds its octets of both units in 16 bytes of codes, or in its 16 bytes of four 64-byte runs of bfloat16
-// (high and low for each unit). The strides put neighbouring rows in different banks.
-struct PreparedLayout {
+// A row holds its numbers, then its scales, then its sums of squares. Within a step, lane t of a group of four finds
+// its octets of both units in 16 bytes of codes, or in its 16 bytes of four 64-byte runs of bfloat16 (high and low for
+// each unit). The stride puts neighbouring rows in different banks.
+struct RowLayout {
   static constexpr int kCodeStepBytes = kStepColumns;
-  static constexpr int kScaleStepBytes = 2 * sizeof(float);
   static constexpr int kWideStepBytes = 4 * kStepColumns;
+  static constexpr int kScaleStepBytes = 2 * sizeof(float);
 
-  int num_steps = 0;
-  int code_stride = 0;  // 0 if there are no codes.
-  int wide_stride = 0;  // Likewise.
-  int scale_stride = 0;
-  int wide_offset = 0;
-  int scale_offset = 0;
+  int step_bytes = 0;
+  int scales_offset = 0;
   int squares_offset = 0;
-  int size_bytes = 0;
-  Divisor num_segments;
+  int stride = 0;
 
-  // In the forms that `matrices` need.
-  static PreparedLayout of(int num_rows, std::span<const PackedMatrix> matrices) {
-    PreparedLayout layout;
-    for (const PackedMatrix& matrix : matrices) {
-      if (matrix.data == nullptr) continue;
-      const int steps = layout.num_steps = matrix.num_steps();
-      if (matrix.quantized) {
-        layout.code_stride = (steps | 1) * kCodeStepBytes;
-        layout.scale_stride = (steps | 1) * kScaleStepBytes;
-      } else {
-        layout.wide_stride = steps * kWideStepBytes + 64;
-      }
-    }
-    layout.wide_offset = num_rows * layout.code_stride;
-    layout.scale_offset = layout.wide_offset + num_rows * layout.wide_stride;
-    layout.num_segments = Divisor(ceil_div(layout.num_steps, kSegmentSteps));
-    layout.squares_offset = layout.scale_offset + num_rows * layout.scale_stride;
-    layout.size_bytes = round_up(layout.squares_offset + num_rows * layout.num_segments.value() * 4, 16);
+  // For an absent matrix, an empty layout.
+  static RowLayout of(const PackedMatrix& matrix) {
+    if (matrix.data == nullptr) return {};
+    RowLayout layout{matrix.quantized ? kCodeStepBytes : kWideStepBytes};
+    layout.scales_offset = matrix.num_steps() * layout.step_bytes;
+    layout.squares_offset = layout.scales_offset + (matrix.quantized ? matrix.num_steps() * kScaleStepBytes : 0);
+    layout.stride = round_up(layout.squares_offset + matrix.num_segments() * 4, 64) | 64;
     return layout;
   }
 
-  constexpr int codes(int row, int step) const { return row * code_stride + step * kCodeStepBytes; }
-  constexpr int wide(int row, int step) const { return wide_offset + row * wide_stride + step * kWideStepBytes; }
-  constexpr int scales(int row, int step) const { return scale_offset + row * scale_stride + step * kScaleStepBytes; }
+  constexpr bool has_codes() const { return step_bytes == kCodeStepBytes; }
 
-  constexpr int squares(int row, int segment) const {
-    return squares_offset + (row * num_segments.value() + segment) * 4;
+  // Of the octet that holds `column`.
+  BASALT_DEVICE static int code_offset(unsigned column) {
+    return column / kStepColumns * kCodeStepBytes + column / 8 % 4 * 16 + column / kUnitSize % 2 * 8;
+  }
+  BASALT_DEVICE static int wide_offset(unsigned column) { return column / kUnitSize * 128 + column / 8 % 4 * 16; }
+
+  // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low byte.
+  BASALT_DEVICE static uint32_t code(float x, const ActivationScale& scale) {
+    return __float_as_uint(x * scale.inverse + 0x1.8p23F);
   }
 
-  // What a row's results must be multiplied by.
-  BASALT_DEVICE float factor(const std::byte* base, int row, const PlainRows& rows) const {
-    if (rows.norm.gain == nullptr) return 1;
-    return inverse_rms(add_in_order<1>(&at<float>(base + squares(row, 0)), num_segments.value()), rows.width,
-                       rows.norm.epsilon);
-  }
-
-  // The whole warp calls this, each four lanes with a unit; those that are `active` store.
-  BASALT_DEVICE void store(std::byte* base, int row, unsigned column, const Octet& x, bool active) const {
-    const int step = column / kStepColumns;
-    const int unit = column / kUnitSize % 2;
-    base += column / 8 % 4 * 16;
-    if (code_stride != 0) {
+  // The whole warp stores a segment, an octet in each lane. Lanes past the row's padding are not `active`.
+  BASALT_DEVICE void store_segment(std::byte* row, unsigned column, const Octet& x, float squares, bool active) const {
+    if (has_codes()) {
       const auto scale = ActivationScale::of(__uint_as_float(reduce_lanes<4>(x.largest_bits(), Max{})));
-      // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low byte.
-      const auto code = [&](int i) { return __float_as_uint(__fadd_rn(__fmul_rn(x.at[i], scale.inverse), 0x1.8p23F)); };
-      const auto quad = [&](int i) {
-        return permute(permute(code(i), code(i + 1), 0x40), permute(code(i + 2), code(i + 3), 0x40), 0x5410);
-      };
-      if (active) at<uint2>(base + codes(row, step) + unit * 8) = {quad(0), quad(4)};
-      if (active && column % kUnitSize == 0) at<float>(base + scales(row, step) + unit * 4) = scale.scale;
-    }
-    if (wide_stride != 0 && active) {
+      const auto pair = [&](int i) { return permute(code(x.at[i], scale), code(x.at[i + 1], scale), 0x40); };
+      const uint2 codes = {permute(pair(0), pair(2), 0x5410), permute(pair(4), pair(6), 0x5410)};
+      if (active) at<uint2>(row + code_offset(column)) = codes;
+      if (active) at<float>(row + scales_offset + column / kUnitSize * 4) = scale.scale;
+    } else if (active) {
       const BFloatPairs pairs = split_into_bfloats(x);
-      at<uint4>(base + wide(row, step) + unit * 128) = pairs.high;
-      at<uint4>(base + wide(row, step) + unit * 128 + 64) = pairs.low;
+      at<uint4>(row + wide_offset(column)) = pairs.high;
+      at<uint4>(row + wide_offset(column) + 64) = pairs.low;
+    }
+    if (lane_index() == 0) at<float>(row + squares_offset + column / kSegmentSize * 4) = squares;
+  }
+
+  // The whole warp stores a unit, a value in each lane.
+  BASALT_DEVICE void store_unit(std::byte* row, unsigned column, float x) const {
+    if (has_codes()) {
+      const auto scale =
+          ActivationScale::of(__uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(x) & 0x7FFFFFFF)));
+      at<uint8_t>(row + code_offset(column) + column % 8) = code(x, scale);
+      if (lane_index() == 0) at<float>(row + scales_offset + column / kUnitSize * 4) = scale.scale;
+    } else {
+      const nv_bfloat16 high = x;
+      auto* pair = &at<nv_bfloat16>(row + wide_offset(column)) + column % 8;
+      pair[0] = high;
+      pair[32] = x - static_cast<float>(high);
     }
   }
 };
 
-// A range of segments, in one stream of every token.
-struct Slice {
-  int stream;
-  int first_segment;
+// Prepared rows in one form. Without a stride, none.
+struct Form {
+  RowLayout layout;
+  std::byte* global = nullptr;  // Where an earlier kernel leaves them, each stream's after the last. Null if none does.
+  int offset = 0;               // Where a block has them in shared memory.
+  int size_bytes = 0;           // Of one stream.
+
+  BASALT_DEVICE std::byte* shared_row(int index) const { return dynamic_shared() + offset + index * layout.stride; }
+};
+
+// The input of a product. Its matrices may need both forms.
+struct PreparedInput {
+  Form forms[2];
+  Divisor num_tokens;
   Divisor num_segments;
+  int padded_width = 0;
+
+  // What a token's results must be multiplied by.
+  BASALT_DEVICE float factor(int token, const PlainRows& rows) const {
+    if (rows.norm.gain == nullptr) return 1;
+    const float* squares = &at<float>(forms[0].shared_row(token) + forms[0].layout.squares_offset);
+    return inverse_rms(add_in_order<float, 1>(squares, num_segments.value()), rows.width, rows.norm.epsilon);
+  }
 };
 
-// A warp's work of preparing a slice: items `first`, `first` + `stride` and so on, where an item is one segment of one
-// token. The constructor loads the first gains, which it may do before earlier kernels end.
-template <class Rows>
-class Preparation {
- public:
-  BASALT_DEVICE Preparation(const Rows& rows, const Slice& slice, int num_tokens, int first, int stride)
-      : rows_(rows), slice_(slice), num_items_(num_tokens * slice.num_segments.value()), item_(first), stride_(stride) {
-    if (item_ < num_items_) load_gains(item_);
-  }
+// A warp awaits the earlier kernels, and prepares items `item`, `item` + `stride` and so on, where an item
+// is one segment of one token. `row(form, token)` is where a row goes.
+template <class Rows, class Row>
+BASALT_DEVICE void prepare_items(const PreparedInput& input, const Rows& rows, int stream, int item, int stride,
+                                 Row row) {
+  const int num_items = input.num_tokens.value() * input.num_segments.value();
+  if (item >= num_items) return await_earlier_kernels();
+  const auto column_of = [&](int index) { return index % input.num_segments * kSegmentSize + lane_index() * 8; };
+  const auto source = [&](int index) {
+    return locate(rows, index / input.num_segments, stream, min(column_of(index), rows.width - 8));
+  };
+  const auto gains_of = [&](int index) { return load_gains(rows, stream, min(column_of(index), rows.width - 8)); };
 
-  BASALT_DEVICE void run(const PreparedLayout& layout, std::byte* base) {
-    if (item_ >= num_items_) return;
-    Octet next = values(item_);
+  const float* first = source(item);
+  Octet gains = gains_of(item);
+  compute_now(first);
+  await_earlier_kernels();
+  Octet next = load(rows, first);
 #pragma unroll 1
-    for (; item_ < num_items_; item_ += stride_) {
-      const int token = item_ / slice_.num_segments;
-      Octet x = next;
-      const float squares = x.dot(x);
-      if (has_norm()) x = Octet::from([&](int i) { return x.at[i] * gains_.at[i]; });
-      if (item_ + stride_ < num_items_) {
-        next = values(item_ + stride_);
-        load_gains(item_ + stride_);
-      }
-      layout.store(base, token, column(item_), x, column(item_) < layout.num_steps * kStepColumns);
-      if (has_norm()) {
-        const float sum = reduce_lanes(squares, Sum{});
-        if (lane_index() == 0) at<float>(base + layout.squares(token, column(item_) / kSegmentSize)) = sum;
-      }
+  for (; item < num_items; item += stride) {
+    const int column = column_of(item);
+    const Octet raw = column < rows.width ? next : Octet{};
+    const Octet x = Octet::from([&](int i) { return raw.at[i] * gains.at[i]; });
+    if (item + stride < num_items) {
+      next = load(rows, source(item + stride));
+      gains = gains_of(item + stride);
     }
+    const float squares = has_norm(rows) ? reduce_lanes(raw.dot(raw), Sum{}) : 0;
+    const auto store = [&](const Form& form) {
+      form.layout.store_segment(row(form, item / input.num_segments), column, x, squares, column < input.padded_width);
+    };
+    store(input.forms[0]);
+    if (input.forms[1].layout.stride != 0) store(input.forms[1]);
   }
-
- private:
-  BASALT_DEVICE bool has_norm() const {
-    if constexpr (kMayHaveNorm<Rows>) return rows_.norm.gain != nullptr;
-    return false;
-  }
-
-  BASALT_DEVICE unsigned column(int item) const {
-    return (slice_.first_segment + item % slice_.num_segments) * kSegmentSize + lane_index() * 8;
-  }
-
-  BASALT_DEVICE Octet values(int item) const {
-    return column(item) < rows_.width ? load(rows_, item / slice_.num_segments, slice_.stream, column(item)) : Octet{};
-  }
-
-  BASALT_DEVICE void load_gains(int item) {
-    if constexpr (kMayHaveNorm<Rows>) {
-      if (has_norm()) gains_ = cuda::load_gains(rows_, slice_.stream, min(column(item), rows_.width - 8));
-    }
-  }
-
-  const Rows& rows_;
-  Slice slice_;
-  int num_items_;
-  int item_;
-  int stride_;
-  Octet gains_;
-};
+}
 
 }  // namespace basalt::cuda::window

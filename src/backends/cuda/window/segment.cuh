@@ -60,10 +60,10 @@ BASALT_DEVICE LaneSums<kRows> multiply_segment(const std::byte* weights, int num
 
   for_each_step(Share::kSteps == kSegmentSteps, num_steps, [&](int step) {
     const auto share = Share::load(weights, step, lane);
-    const uint4 codes = feeds ? at<uint4>(input.numbers + step * PreparedLayout::kCodeStepBytes) : uint4{};
+    const uint4 codes = feeds ? at<uint4>(input.numbers + step * RowLayout::kCodeStepBytes) : uint4{};
     float2 scales[kRows];
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) scales[r] = at<float2>(input.scales[r] + step * PreparedLayout::kScaleStepBytes);
+    for (int r = 0; r < kRows; ++r) scales[r] = at<float2>(input.scales[r] + step * RowLayout::kScaleStepBytes);
 
 #pragma unroll
     for (int unit = 0; unit < 2; ++unit) {
@@ -117,7 +117,7 @@ BASALT_DEVICE LaneSums<kRows> multiply_segment(const std::byte* weights, int num
   float sums[2][kRows][4] = {};  // A chain of products for each unit, to halve the latency.
 
 #pragma unroll(Format::kType == Type::kBF16 ? kSegmentSteps : 1)
-  for (int step = 0; step < num_steps; ++step, numbers += PreparedLayout::kWideStepBytes) {
+  for (int step = 0; step < num_steps; ++step, numbers += RowLayout::kWideStepBytes) {
     const auto share = StepOf<Format>::load(weights, step, lane);
 #pragma unroll
     for (int unit = 0; unit < 2; ++unit) {
@@ -157,9 +157,10 @@ BASALT_DEVICE LaneSums<kRows> multiply_segment(const std::byte* weights, int num
 // Consecutive segments. The first `num_results` of the lane's rows store a partial sum for each, or if `merged` their
 // sum.
 template <class Format, int kRows>
-BASALT_DEVICE void multiply_item(const std::byte* weights, int num_steps, LaneInput<kRows> input, const Codebook& grid,
+BASALT_DEVICE void multiply_item(const std::byte* weights, int num_steps, LaneInput<kRows> input, const uint32_t* table,
                                  bool merged, float* (&partials)[kRows], int num_results) {
   const int lane = fresh_lane_index();
+  const Codebook grid = Codebook::of<StepOf<Format>>(table);
   LaneSums<kRows> total{};
 #pragma unroll 1
   do {
@@ -168,14 +169,13 @@ BASALT_DEVICE void multiply_item(const std::byte* weights, int num_steps, LaneIn
     for (int r = 0; r < kRows; ++r) {
       total.of_row[r] = {total.of_row[r].x + sum.of_row[r].x, total.of_row[r].y + sum.of_row[r].y};
       if (r < num_results) at<float2>(partials[r]) = total.of_row[r];
-      input.scales[r] += kSegmentSteps * PreparedLayout::kScaleStepBytes;
+      input.scales[r] += kSegmentSteps * RowLayout::kScaleStepBytes;
       if (merged) continue;
       total.of_row[r] = {};
       partials[r] += kTileRows;
     }
     weights += kSegmentSteps / StepOf<Format>::kSteps * StepOf<Format>::kSlabBytes;
-    input.numbers +=
-        kSegmentSteps * (Quantized<Format> ? PreparedLayout::kCodeStepBytes : PreparedLayout::kWideStepBytes);
+    input.numbers += kSegmentSteps * (Quantized<Format> ? RowLayout::kCodeStepBytes : RowLayout::kWideStepBytes);
     num_steps -= kSegmentSteps;
   } while (num_steps > 0);
 }
