@@ -39,18 +39,21 @@ class Passages {
   // The hidden values are made by units, which are what is quantized together.
   int num_units() const { return num_groups_ * (hidden_.width / kUnitSize); }
 
-  void compute_hidden(int unit, const Activations& input, float* scratch) const {
-    const Group& group = groups_[unit / (hidden_.width / kUnitSize)];
-    const int first = unit % (hidden_.width / kUnitSize) * kUnitSize;
+  // Takes as many of the units [begin, end) as belong to one group and fit the scratch, and returns their number.
+  int compute_hidden(int begin, int end, const Activations& input, float* scratch) const {
+    const int per_group = hidden_.width / kUnitSize;
+    const Group& group = groups_[begin / per_group];
+    const int num_units = std::min({end - begin, per_group - begin % per_group, kBatchTokens / group.count});
+    const int first = begin % per_group * kUnitSize;
+    const int count = num_units * kUnitSize;
     const Tokens tokens{group.first_slot, group.count, tokens_};
-    const int size = group.count * kUnitSize;
     float* gates = scratch;
-    float* values = scratch + size;
-    multiply({mlp_.gate, first, kUnitSize, group.expert}, input, tokens, gates, kUnitSize);
-    multiply({mlp_.up, first, kUnitSize, group.expert}, input, tokens, values, kUnitSize);
-    gate_by_silu(gates, values, size, values);
-    for (int i = 0; i < group.count; ++i, values += kUnitSize)
-      hidden_.set(group.first_slot + i, first, values, kUnitSize);
+    float* values = scratch + group.count * count;
+    multiply({mlp_.gate, first, count, group.expert}, input, tokens, gates, count);
+    multiply({mlp_.up, first, count, group.expert}, input, tokens, values, count);
+    gate_by_silu(gates, values, group.count * count, values);
+    for (int i = 0; i < group.count; ++i) hidden_.set(group.first_slot + i, first, values + i * count, count);
+    return num_units;
   }
 
   // out[slot][row], for some rows of the down matrices.
@@ -138,13 +141,9 @@ void execute(Context& context, const Step& step, const FeedForward& op) {
   // The shared expert has the largest items, so it comes first.
   const auto scratch = context.take_per_thread<float>(size_t{2} * kBatchTokens * kUnitSize);
   context.for_ranges(shared.num_units() + routed.num_units(), [&](int begin, int end, int thread) {
-    for (int unit = begin; unit < end; ++unit) {
-      if (unit < shared.num_units()) {
-        shared.compute_hidden(unit, input, scratch[thread]);
-      } else {
-        routed.compute_hidden(unit - shared.num_units(), input, scratch[thread]);
-      }
-    }
+    const int split = shared.num_units();
+    while (begin < std::min(end, split)) begin += shared.compute_hidden(begin, end, input, scratch[thread]);
+    while (begin < end) begin += routed.compute_hidden(begin - split, end - split, input, scratch[thread]);
   });
   sum_experts(context, step, op, routed, shared);
 }

@@ -52,6 +52,7 @@ class PackedBlocks {
  public:
   static constexpr BlockLayout kLayout = BlockLayout::of(kCoding);
   static constexpr Shape kShape = Shape::of(kCoding);
+  static constexpr int kUnitBytes = kLayout.size / kShape.units_per_block;
 
   HWY_INLINE PackedBlocks(const std::byte* first, const Levels* levels)
       : next_(reinterpret_cast<const uint8_t*>(first)) {
@@ -63,15 +64,12 @@ class PackedBlocks {
 
   static constexpr ptrdiff_t bytes_of(ptrdiff_t num_columns) { return num_columns / kCoding.block_size * kLayout.size; }
 
+  HWY_INLINE void seek(const std::byte* block) { next_ = reinterpret_cast<const uint8_t*>(block); }
+
   HWY_INLINE void next_block() {
     block_ = next_;
     next_ += kLayout.size;
     if constexpr (kLayout.high_bits > 0) join_codes();
-  }
-
-  HWY_INLINE void prefetch(int unit) const {
-    constexpr int kUnitBytes = kLayout.size / kShape.units_per_block;
-    prefetch_ahead(block_ + ptrdiff_t{unit} * kUnitBytes, kUnitBytes);
   }
 
   HWY_INLINE Floats d(int v) const {
@@ -230,7 +228,8 @@ struct UnpackedSegment {
 
   template <Coding kCoding>
   HWY_NOINLINE HWY_FLATTEN void unpack(const std::byte* first, const Levels* levels, int num_columns) {
-    PackedBlocks<kCoding> packed(first, levels);
+    using Packed = PackedBlocks<kCoding>;
+    Packed packed(first, levels);
     for (int index = 0; index < num_columns / kCoding.block_size; ++index) {
       packed.next_block();
       Block& block = blocks[index];
@@ -240,7 +239,8 @@ struct UnpackedSegment {
       }
       HWY_UNROLL(1)
       for (int unit = 0; unit < kShape.units_per_block; ++unit) {
-        packed.prefetch(unit);
+        prefetch(first, kPrefetchBytes + (index * kShape.units_per_block + unit) * Packed::kUnitBytes,
+                 Packed::kUnitBytes);
         for (int v = 0; v < kTileVectors; ++v) unpack_unit(packed, unit, v, block.units[unit]);
       }
     }
@@ -276,7 +276,6 @@ class UnpackedBlocks {
   HWY_INLINE explicit UnpackedBlocks(const UnpackedSegment<kShape>& segment) : next_(segment.blocks.data()) {}
 
   HWY_INLINE void next_block() { block_ = next_++; }
-  HWY_INLINE void prefetch(int /*unit*/) const {}
   HWY_INLINE Floats d(int v) const { return block_->d[v]; }
   HWY_INLINE Floats dmin(int v) const { return block_->dmin[v]; }
   HWY_INLINE Floats min(int unit, int half, int v) const { return block_->units[unit].mins[half][v]; }

@@ -11,7 +11,7 @@ namespace basalt::cpu::HWY_NAMESPACE {
 namespace {
 
 // Every result is one chain of multiply-adds over the columns. For one token, two tiles go together, to have enough
-// chains to hide the latency of an addition.
+// chains to hide the latency of an addition; and memory serves two streams faster than one.
 template <int kTokens, int kTiles, class Weight>
 HWY_NOINLINE HWY_FLATTEN void multiply_tiles(const Product& product, ptrdiff_t first_tile, int first_token) {
   const ptrdiff_t width = product.input.width;
@@ -24,7 +24,7 @@ HWY_NOINLINE HWY_FLATTEN void multiply_tiles(const Product& product, ptrdiff_t f
   for (ptrdiff_t column = 0; column < width; column += 2) {
     for (int tile = 0; tile < kTiles; ++tile) {
       const Weight* weights = tiles + (tile * width + column) * kTileRows;
-      prefetch_ahead(weights, 2 * sizeof(Weight) * kTileRows);
+      prefetch(weights, kTiles == 1 ? kPrefetchBytes : kPrefetchBytes / 8, 2 * sizeof(Weight) * kTileRows);
       add_column<kTokens>(weights, x, column, sums[tile]);
       add_column<kTokens>(weights + kTileRows, x, column + 1, sums[tile]);
     }

@@ -80,9 +80,10 @@ HWY_INLINE void add_mins(const Blocks& weights, int unit, const Inputs<kTokens>&
   }
 }
 
-// The loop over a segment of ops/arithmetic.h.
-template <int kTokens, class Blocks>
-HWY_INLINE Registers<Floats, kTokens> multiply_segment(Blocks& weights, int num_columns, const Inputs<kTokens>& x) {
+// The loop over a segment of ops/arithmetic.h. It calls `on_unit` before each unit.
+template <int kTokens, class Blocks, class OnUnit>
+HWY_INLINE Registers<Floats, kTokens> multiply_segment(Blocks& weights, int num_columns, const Inputs<kTokens>& x,
+                                                       const OnUnit& on_unit) {
   constexpr int kUnits = Blocks::kShape.units_per_block;
   Registers<Floats, kTokens> sums{};
   Registers<Floats, kTokens> block_sums{};
@@ -102,7 +103,7 @@ HWY_INLINE Registers<Floats, kTokens> multiply_segment(Blocks& weights, int num_
     weights.next_block();
     HWY_UNROLL(1)
     for (int unit = 0; unit < kUnits; ++unit) {
-      weights.prefetch(unit);
+      on_unit();
       add_unit<kTokens>(weights, unit, x, first + unit, block_sums);
     }
     add_block([&](int v) HWY_ATTR { return weights.d(v); });
@@ -134,18 +135,47 @@ HWY_INLINE void add_results(Registers<Floats, kTokens> sums, bool is_first, floa
   store_rows(sums, out, stride);
 }
 
+// A core reads memory a third faster from several places at once than from one. So tiles are taken as up to kMostRuns
+// equal runs, which take turns by segments, while prefetches go round the runs unit by unit, a segment ahead.
+constexpr int kMostRuns = 4;
+
 // All tiles times the kTokens tokens from `first` on, which take the weights as they are decoded into registers.
 template <Coding kCoding, int kTokens>
 HWY_NOINLINE HWY_FLATTEN void multiply_packed(const Product product, const Levels* levels, int first) {
-  PackedBlocks<kCoding> weights(product.tiles, levels);
+  using Packed = PackedBlocks<kCoding>;
+  Packed weights(product.tiles, levels);
+  const int width = product.input.width;
   float* out = product.out + first * product.out_stride;
-  for (int tile = 0; tile < product.num_tiles; ++tile, out += kTileRows) {
-    Inputs<kTokens> x = inputs_of<kTokens>(product.input.segments, product.tokens, first);
-    for (int rest = product.input.width; rest > 0; rest -= kSegmentSize) {
-      const auto sums = multiply_segment<kTokens>(weights, std::min(rest, kSegmentSize), x);
-      add_results<kTokens>(sums, rest == product.input.width, out, product.out_stride);
-      for (const Segment*& segment : x) segment += product.input.num_tokens;
+
+  for (int begin = 0; begin < product.num_tiles;) {
+    const int num_runs = std::min(kMostRuns, product.num_tiles - begin);
+    const int run_tiles = (product.num_tiles - begin) / num_runs;
+    const ptrdiff_t run_bytes = run_tiles * Packed::bytes_of(width);
+    const std::byte* ahead = product.tiles + begin * Packed::bytes_of(width);
+    int turn = 0;
+    const auto prefetch_unit = [&]() HWY_ATTR {
+      prefetch(ahead, turn * run_bytes, Packed::kUnitBytes);
+      if (++turn < num_runs) return;
+      turn = 0;
+      ahead += Packed::kUnitBytes;
+    };
+    HWY_UNROLL(1)
+    for (int i = 0; i < num_runs * kUnitsPerSegment; ++i) prefetch_unit();
+
+    const int end = begin + num_runs * run_tiles;
+    for (int step = begin; step < begin + run_tiles; ++step) {
+      Inputs<kTokens> x = inputs_of<kTokens>(product.input.segments, product.tokens, first);
+      for (int column = 0; column < width; column += kSegmentSize) {
+        for (int tile = step; tile < end; tile += run_tiles) {
+          weights.seek(product.tiles + tile * Packed::bytes_of(width) + Packed::bytes_of(column));
+          const auto sums =
+              multiply_segment<kTokens>(weights, std::min(width - column, kSegmentSize), x, prefetch_unit);
+          add_results<kTokens>(sums, column == 0, out + tile * kTileRows, product.out_stride);
+        }
+        for (const Segment*& segment : x) segment += product.input.num_tokens;
+      }
     }
+    begin = end;
   }
 }
 
@@ -160,12 +190,10 @@ HWY_NOINLINE HWY_FLATTEN void multiply_unpacked(const UnpackedSegment<kShape>& s
     const bool is_last = first + kUnpackedTokens == product.tokens.count;
     const auto next = is_last ? inputs_of<kUnpackedTokens>(segments + product.input.num_tokens, product.tokens, 0)
                               : inputs_of<kUnpackedTokens>(segments, product.tokens, first + kUnpackedTokens);
-    for (const Segment* x : next) {
-      for (int i = 0; i <= kSegmentSize; i += kLineBytes) hwy::Prefetch(reinterpret_cast<const char*>(x) + i);
-    }
+    for (const Segment* x : next) prefetch(x, 0, kSegmentSize + kLineBytes);
     UnpackedBlocks<kShape> weights(segment);
-    const auto sums = multiply_segment<kUnpackedTokens>(weights, num_columns,
-                                                        inputs_of<kUnpackedTokens>(segments, product.tokens, first));
+    const auto sums = multiply_segment<kUnpackedTokens>(
+        weights, num_columns, inputs_of<kUnpackedTokens>(segments, product.tokens, first), [] {});
     add_results<kUnpackedTokens>(sums, column == 0, product.out + first * product.out_stride, product.out_stride);
   }
 }

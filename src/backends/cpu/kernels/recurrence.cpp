@@ -31,7 +31,7 @@ HWY_INLINE void sweep(const Recurrence& head, ptrdiff_t column, ptrdiff_t t, Str
   float* row = head.matrix + column * width;
   HWY_UNROLL(2)
   for (ptrdiff_t i = 0; i < width; ++i, row += kStripColumns) {
-    if constexpr (!kWrites) prefetch_ahead(row, kStripColumns * sizeof(float));
+    if constexpr (!kWrites) prefetch(row, kPrefetchBytes, kStripColumns * sizeof(float));
     Strip values{};
     for (int v = 0; v < kStripVectors; ++v) {
       values[v] = load_floats(row + v * kLanes);

@@ -123,11 +123,12 @@ HWY_INLINE Floats exponential(Floats x) {
 HWY_INLINE Floats sigmoid(Floats x) { return splat(1) / (splat(1) + exponential(hn::Neg(x))); }
 HWY_INLINE Floats silu(Floats x) { return x / (splat(1) + exponential(hn::Neg(x))); }
 
-// Weights stream from memory once, and the processor's own prefetcher stops at every page.
-HWY_INLINE void prefetch_ahead(const void* weights, int size_bytes) {
-  constexpr int kDistance = 4096;
+// How far ahead of a single stream of reads to prefetch. The processor's own prefetcher stops at every page.
+inline constexpr int kPrefetchBytes = 4096;
+
+HWY_INLINE void prefetch(const void* memory, ptrdiff_t offset, int size_bytes) {
   HWY_UNROLL(16)
-  for (int i = 0; i < size_bytes; i += kLineBytes) hwy::Prefetch(static_cast<const char*>(weights) + kDistance + i);
+  for (int i = 0; i < size_bytes; i += kLineBytes) hwy::Prefetch(static_cast<const char*>(memory) + offset + i);
 }
 
 // The most sums that a float product keeps in registers, and the most rows of them for a tile.
