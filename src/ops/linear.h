@@ -15,7 +15,8 @@ struct Embed {
 };
 
 // output = matrix * input, for up to kMaxProjections matrices on one input, of any formats. Inputs are a multiple of
-// 32 wide; a matrix has any number of rows. Any finite input whose result is finite gives a finite result.
+// 32 wide; a matrix has any number of rows. Any finite input whose result is finite gives a finite result, for
+// weights in the range of fp16.
 //
 // Precision: at least 8-bit activations with a float scale for every 32, and at least 11 bits for float matrices.
 // Decoding with a quantized matrix follows ops/arithmetic.h to the bit, if the input has no norm.

@@ -22,7 +22,7 @@ std::vector<Knob> knobs_of(Tuning& tuning) {
   return {
       {"window_warps", Phase::kDecode, {8, 10, 12}, &tuning.window_warps},
       {"window_shared_kib", Phase::kDecode, {72, 112, 224}, &tuning.window_shared_kib},
-      {"fused_input_size", Phase::kDecode, {0, 12288, 32768}, &tuning.fused_input_size},
+      {"fused_input_size", Phase::kDecode, {0, 8192, 32768}, &tuning.fused_input_size},
       {"item_segments", Phase::kDecode, {0, 1, 2, 5}, &tuning.item_segments},
       {"prefetch_kib", Phase::kDecode, {8, 16, 128}, &tuning.prefetch_kib},
       {"prompt_tokens", Phase::kPrompt, {0, 128, 192}, &tuning.prompt_tokens},
@@ -168,7 +168,7 @@ std::unique_ptr<Backend> make_portable_backend() { return std::make_unique<CudaB
 
 bool cuda_available() {
   try {
-    cuda::kernel_architecture();
+    cuda::kernel_features();
     return true;
   } catch (const Error&) {
     return false;

@@ -4,7 +4,8 @@
 
 namespace basalt::cuda {
 
-// The back end, keeping to the instructions of sm_80 on any GPU, so that one card can test both paths.
+// The back end, keeping to the instructions and shared memory of sm_86 on any GPU, so that one card can test both
+// paths.
 std::unique_ptr<Backend> make_portable_backend();
 
 }  // namespace basalt::cuda

@@ -1,5 +1,6 @@
 #include "backends/cuda/device.h"
 
+#include <algorithm>
 #include <cstring>
 #include <set>
 
@@ -59,10 +60,11 @@ Device::Device(bool portable) {
   }
   num_multiprocessors_ = properties.multiProcessorCount;
   shared_bytes_per_block_ = static_cast<int>(properties.sharedMemPerBlockOptin);
-  // A GPU may run code built for an older one, which then lacks the newer instructions.
-  const int built_for = kernel_architecture();
-  modern_ = !portable && built_for >= 90;
-  has_wgmma_ = modern_ && properties.major == 9;
+  if (portable) {
+    shared_bytes_per_block_ = std::min(shared_bytes_per_block_, 99 << 10);
+  } else {
+    features_ = kernel_features();
+  }
 
   formats::All::for_each([&]<class Format> {
     if constexpr (requires { requires Format::kCoding.code_width > 1; }) {

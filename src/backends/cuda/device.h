@@ -16,23 +16,26 @@ void check(cudaError_t status, std::string_view action);
 
 Buffer allocate_device(size_t size_bytes);
 
-// The architecture whose code the current GPU runs, as 86 for sm_86. Throws if this build has none for it.
-int kernel_architecture();
+struct KernelFeatures {
+  bool modern = false;     // Early launch and bulk copies: sm_90 and later.
+  bool has_wgmma = false;  // Warpgroup products: sm_90a alone.
+};
+
+// Throws if there is no GPU, or this build has no code for it.
+KernelFeatures kernel_features();
 
 // What kernels and their plans need to know of the current GPU, and the codebooks in its memory.
 class Device {
  public:
-  // `portable` keeps to the instructions of sm_80 on any GPU, so that one card can test both paths.
+  // `portable` keeps to the instructions and shared memory of sm_86 on any GPU, so that one card can test both paths.
   explicit Device(bool portable);
 
   const std::string& name() const { return name_; }
   int num_multiprocessors() const { return num_multiprocessors_; }
   int shared_bytes_per_block() const { return shared_bytes_per_block_; }
 
-  // Early launch and bulk copies: sm_90 and later.
-  bool modern() const { return modern_; }
-  // Warpgroup products: sm_90 alone.
-  bool has_wgmma() const { return has_wgmma_; }
+  bool modern() const { return features_.modern; }
+  bool has_wgmma() const { return features_.has_wgmma; }
 
   // A grid format's table, or null. It has a word for each code, and then eight levels. For codes of four weights a
   // word holds their magnitudes. For codes of eight it holds a nibble for each, which selects one of the first four
@@ -44,8 +47,7 @@ class Device {
   std::string name_;
   int num_multiprocessors_ = 0;
   int shared_bytes_per_block_ = 0;
-  bool modern_ = false;
-  bool has_wgmma_ = false;
+  KernelFeatures features_;
   std::vector<Buffer> grid_memory_;
   std::array<const uint32_t*, 256> grids_ = {};
 };

@@ -75,10 +75,4 @@ void pack(Queue& queue, const TensorView& tensor, std::byte* out) {
   formats::All::dispatch(tensor.type, [&]<class Format> { queue.launch(pack_kernel<Format>, grid, job); });
 }
 
-int kernel_architecture() {
-  cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, pack_kernel<formats::F32>), "run this build's kernels on this GPU");
-  return attributes.ptxVersion;
-}
-
 }  // namespace basalt::cuda

@@ -1,6 +1,6 @@
 #pragma once
 
-// The products that the operations are built from, in two families. A *window* streams packed weights past a few
+// The kernels that the operations are built from, in two families. A *window* streams packed weights past a few
 // tokens' 8-bit activations, and is bound by memory. A *prompt* decodes weights to fp16 inside a tiled product, and is
 // bound by the tensor cores.
 

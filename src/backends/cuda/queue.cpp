@@ -4,6 +4,7 @@
 #include <mutex>
 #include <set>
 
+#include "base/fail.h"
 #include "base/portable.h"
 
 namespace basalt::cuda {
@@ -12,7 +13,7 @@ namespace {
 constexpr size_t kScratchAlignment = 256;
 
 // Lets a kernel use all the shared memory. Kernels that differ in this cannot share a multiprocessor, so all get it.
-void configure_once(const void* kernel, const Device& device) {
+void configure_once(const void* kernel) {
   static std::mutex mutex;
   static std::set<std::pair<int, const void*>> configured;
   int index = 0;
@@ -22,7 +23,9 @@ void configure_once(const void* kernel, const Device& device) {
 
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
-  const int dynamic_bytes = device.shared_bytes_per_block() - static_cast<int>(attributes.sharedSizeBytes);
+  int shared_bytes = 0;
+  check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, index), "query the GPU");
+  const int dynamic_bytes = shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes), "set up a kernel");
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
         "set up a kernel");
@@ -46,7 +49,10 @@ std::byte* Queue::take_scratch(size_t size_bytes) {
 }
 
 void Queue::launch_untyped(const void* kernel, const Grid& grid, const void* parameters) {
-  configure_once(kernel, device_);
+  configure_once(kernel);
+  if (grid.shared_bytes > device_.shared_bytes_per_block()) {
+    fail("a kernel needs {} KiB of shared memory, more than {} has", ceil_div(grid.shared_bytes, 1024), device_.name());
+  }
   if (rehearsing_) {
     rehearsed_grids_.push_back(grid);
     return;

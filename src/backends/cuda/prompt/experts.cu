@@ -104,7 +104,7 @@ void run_routed(Queue& queue, int num_tokens, const ExpertLayer& layer, Combinat
   const int num_routes = num_tokens * layer.routes.per_token;
   const int max_groups = std::min(num_routes, layer.num_experts);
   const int num_slots = round_up(num_routes + max_groups * (kSlotAlignment - 1), kSlotAlignment);
-  const int capacity = tile_capacity(queue, num_routes / max_groups, int64_t{max_groups} * mlp.down.rows);
+  const int capacity = tile_capacity(queue, num_routes / max_groups);
   const int max_tiles = max_groups + (num_routes - max_groups) / capacity;
   const Grouping grouping{layer.routes.experts,
                           num_routes,

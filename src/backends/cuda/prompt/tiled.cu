@@ -2,6 +2,8 @@
 // in shared memory, which the warps refill in turn. Weights go from global memory to the registers of the one warp that
 // needs them. Warps meet only at the ring's barriers, so some decode while others keep the tensor cores busy.
 
+#include <algorithm>
+
 #include "backends/cuda/layout.cuh"
 #include "backends/cuda/prompt/results.cuh"
 #include "backends/cuda/wgmma.cuh"
@@ -280,41 +282,65 @@ __global__ void __launch_bounds__(Shape::kMaxWarps* kWarpSize, 1)
     multiply_tile<Shape>(product);
 }
 
+// The sizes of a block, and the time that a multiprocessor takes for one, in any common unit.
+struct Tiling {
+  int tokens;
+  int warps;
+  int cost;
+};
+
+constexpr Tiling kNarrow = {128, 8, 23};  // Two at a time.
+constexpr Tiling kTall = {128, 16, 43};
+constexpr Tiling kWide = {192, 12, 47};
+
+int count_blocks(std::span<const Target> targets, int warps) {
+  int num_blocks = 0;
+  for (const Target& target : targets) num_blocks += ceil_div(target.matrix.num_tiles(), warps);
+  return num_blocks;
+}
+
+// The one whose last wave of blocks ends first.
+Tiling choose_tiling(const Queue& queue, int num_tokens, std::span<const Target> targets) {
+  if (!queue.device().has_wgmma()) return kNarrow;
+  const int forced = queue.tuning().prompt_tokens;
+  return std::ranges::min({kNarrow, kTall, kWide}, {}, [&](const Tiling& tiling) {
+    if (forced != 0 && forced != tiling.tokens) return INT_MAX;
+    const int num_blocks = count_blocks(targets, tiling.warps) * ceil_div(num_tokens, tiling.tokens);
+    return ceil_div(num_blocks, queue.device().num_multiprocessors()) * tiling.cost;
+  });
+}
+
 template <class Shape>
 void launch(Queue& queue, Product& product, int warps) {
   if (queue.tuning().prompt_warps != 0) warps = std::min(queue.tuning().prompt_warps, Shape::kMaxWarps);
-  int num_blocks = 0;
-  for (int i = 0; i < product.num_targets; ++i) {
-    product.first_blocks[i] = num_blocks;
-    num_blocks += ceil_div(product.targets[i].matrix.num_tiles(), warps);
-  }
-  queue.launch(tiled_kernel<Shape>,
-               {dim3(num_blocks, product.tiles.count), warps * kWarpSize, sizeof(typename Shape::Shared)}, product);
+  const std::span<const Target> targets(product.targets, product.num_targets);
+  for (size_t i = 0; i < targets.size(); ++i) product.first_blocks[i] = count_blocks(targets.first(i), warps);
+  const Grid grid{dim3(count_blocks(targets, warps), product.tiles.count), warps * kWarpSize,
+                  sizeof(typename Shape::Shared)};
+  queue.launch(tiled_kernel<Shape>, grid, product);
 }
 
 }  // namespace
 
-int tile_capacity(const Queue& queue, int num_tokens, int64_t num_rows) {
-  if (!queue.device().has_wgmma()) return 128;
+int tile_capacity(const Queue& queue, int group_size) {
+  if (!queue.device().has_wgmma()) return kNarrow.tokens;
   if (queue.tuning().prompt_tokens != 0) return queue.tuning().prompt_tokens;
-  const int64_t wide_blocks = ceil_div(num_tokens, 192) * ceil_div(num_rows, 192);
-  return num_tokens > 128 && wide_blocks >= 2 * queue.device().num_multiprocessors() ? 192 : 128;
+  return group_size > kNarrow.tokens ? kWide.tokens : kNarrow.tokens;
 }
 
 void multiply(Queue& queue, const HalfRows& input, TokenTiles tiles, std::span<const Target> targets,
               std::span<const HalfResults> halves) {
+  Tiling tiling = tiles.capacity == kWide.tokens ? kWide : kNarrow;
   if (tiles.list == nullptr) {
-    int64_t num_rows = 0;
-    for (const Target& target : targets) num_rows += target.matrix.rows;
-    tiles.capacity = tile_capacity(queue, tiles.num_tokens, num_rows);
-    tiles.count = ceil_div(tiles.num_tokens, tiles.capacity);
+    tiling = choose_tiling(queue, tiles.num_tokens, targets);
+    tiles.count = ceil_div(tiles.num_tokens, tiling.tokens);
   }
   Product product{input, tiles, queue.device().modern(), static_cast<int>(targets.size())};
-  std::copy(targets.begin(), targets.end(), product.targets);
-  std::copy(halves.begin(), halves.end(), product.halves);
-  if (!queue.device().has_wgmma()) return launch<Shape<false, 128>>(queue, product, 8);
-  if (tiles.capacity == 128) return launch<Shape<true, 128>>(queue, product, 8);
-  launch<Shape<true, 192>>(queue, product, 12);
+  std::ranges::copy(targets, product.targets);
+  std::ranges::copy(halves, product.halves);
+  if (!queue.device().has_wgmma()) return launch<Shape<false, kNarrow.tokens>>(queue, product, tiling.warps);
+  if (tiling.tokens == kWide.tokens) return launch<Shape<true, kWide.tokens>>(queue, product, tiling.warps);
+  launch<Shape<true, kNarrow.tokens>>(queue, product, tiling.warps);
 }
 
 }  // namespace basalt::cuda::prompt

@@ -75,16 +75,16 @@ struct TokenTile {
 };
 
 struct TokenTiles {
-  int capacity = 0;                 // Of a tile, from `tile_capacity`.
+  int capacity = 0;                 // Of a listed tile, from `tile_capacity`.
   const TokenTile* list = nullptr;  // A result's token is then its slot.
   int count = 0;
-  // Without a list, `multiply` chooses the capacity, and tiles cover the tokens of a target's stream in order.
+  // Without a list, tiles cover the tokens of a target's stream in order.
   int num_tokens = 0;
   int stream_slots = 0;
 };
 
-// How many tokens a tile holds, if a matrix meets about `num_tokens` and the product has `num_rows` in all.
-int tile_capacity(const Queue& queue, int num_tokens, int64_t num_rows);
+// How many tokens a listed tile holds, if each matrix meets about `group_size`.
+int tile_capacity(const Queue& queue, int group_size);
 
 // With `halves`, one for each target, the results go there and not to the targets' outputs.
 void multiply(Queue& queue, const HalfRows& input, TokenTiles tiles, std::span<const Target> targets,

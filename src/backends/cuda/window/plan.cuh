@@ -46,7 +46,7 @@ struct Schedule {
 struct Board {
   Slot slots[kMaxSlots];
   Schedule schedule;
-  volatile bool has_input;
+  Barrier has_input;
 };
 
 // A matrix, and its input.

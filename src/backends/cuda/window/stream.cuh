@@ -14,11 +14,11 @@
 //
 // A job describes a block's work:
 //
-//     kGathers                          whether items list their input rows
-//     kRoutes                           whether the schedule depends on the previous kernel
-//     Schedule schedule(bool whole)     called by the helper warps together; with kRoutes, first for the part known
-//     early void acquire_input()              called by the multiplying warps; it awaits the earlier kernels Item
-//     item(int task, int index) void finish(const Round&)
+//   - `kGathers`: whether its items list their input rows.
+//   - `kRoutes`: whether its schedule depends on the previous kernel.
+//   - `schedule(whole)`, which the helper warps call together; with kRoutes, first for the part that is known early.
+//   - `acquire_input()`, which the multiplying warps call. It awaits the earlier kernels.
+//   - `item(task, index)` and `finish(round)`.
 
 #include "backends/cuda/window/plan.cuh"
 #include "backends/cuda/window/segment.cuh"
@@ -164,7 +164,7 @@ class Stream {
       slot(threadIdx.x).full.init_for_copies(plan.bulk);
       slot(threadIdx.x).empty.init(1);
     }
-    if (threadIdx.x == 0) board().has_input = false;
+    if (threadIdx.x == 0) board().has_input.init(1);
     __syncthreads();
     if (warp < kMultiplyWarps) return multiply_items(plan, job, warp);
 
@@ -211,7 +211,7 @@ class Stream {
       // A flood of requests would hold up the running kernel's own loads and stores, so early ones follow each other.
       const auto may_start = [&] {
         if (index >= plan.num_slots) return slot(own).empty.has_passed(parity);
-        return own < plan.pace || (Job::kRoutes && is_whole) || board().has_input ||
+        return own < plan.pace || (Job::kRoutes && is_whole) || board().has_input.has_passed(0) ||
                slot(own - plan.pace).full.has_passed(0);
       };
       while (__any_sync(kAllLanes, index < num_items)) {
@@ -240,7 +240,7 @@ class Stream {
     commit_copies();
     await_copies<0>();
     input_ready().sync();
-    if (threadIdx.x == 0) board().has_input = true;
+    if (threadIdx.x == 0) board().has_input.arrive();
 
     const int items_per_task = uniform(board().schedule.items_per_task.value());
     const int num_items = uniform(board().schedule.num_tasks) * items_per_task;
