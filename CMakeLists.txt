@@ -12,6 +12,7 @@ include(cmake/targets.cmake)
 if(BASALT_TESTS)
   enable_testing()
   find_package(GTest REQUIRED)
+  include(GoogleTest)
 endif()
 
 # Each folder uses only those before it.

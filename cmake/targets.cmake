@@ -27,5 +27,7 @@ function(basalt_test name)
   target_compile_options(${name}_test PRIVATE -O1)
   target_link_libraries(${name}_test PRIVATE ${arg_LINK} GTest::gmock GTest::gtest_main)
   # Tests find their files under tests/data, relative to the working directory, so that a carried build runs too.
-  add_test(NAME ${name} COMMAND ${name}_test WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  # CTest knows each by name, so that it lists those that skip for want of a GPU.
+  gtest_discover_tests(${name}_test TEST_PREFIX ${name}. WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} NO_PRETTY_VALUES
+                       DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
 endfunction()

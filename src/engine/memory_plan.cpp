@@ -14,7 +14,7 @@ constexpr int kSmallestDefaultContext = 2048;
 constexpr int kSmallestChunk = 256;
 
 // An estimate of what a back end reserves for a step: each route's input, hidden values and output, and a margin for
-// the rest, such as one matrix in fp16.
+// the rest, such as the partial results of attention.
 size_t scratch_bytes(const model::Geometry& geometry, int chunk) {
   const size_t width = geometry.width;
   const size_t routed = geometry.experts_per_token * (width + geometry.expert_width);
