@@ -188,6 +188,8 @@ std::span<const std::byte> Sequence::append(std::span<const int32_t> tokens, Pha
 }
 
 void Sequence::run(Program& program, std::span<const std::byte> inputs) {
+  // The rows that the last step looked up in the file would, with a tied head, add up to a second resident copy.
+  if (weights_.embedding->packed) checkpoint_.file().release_pages(weights_.embedding->source);
   backend_.write(memory_.inputs, inputs);
   program.run();
   is_intact_ = true;

@@ -72,6 +72,8 @@ LoadedWeights::LoadedWeights(const Checkpoint& checkpoint, Backend& backend, Pro
   }
   weights_ = bind_weights(checkpoint.geometry(), *this);
   weights_.rope = make_rope();
+  // Reading a tensor also maps the pages around it, those of tensors that were done with included.
+  for (const gguf::Tensor& tensor : checkpoint.file().tensors()) checkpoint.file().release_pages(tensor.view);
 }
 
 size_t LoadedWeights::size_bytes(const Checkpoint& checkpoint, const Backend& backend) {
