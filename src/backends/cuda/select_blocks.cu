@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(kThreads) score_kernel(const __grid_constant__
 }
 
 // A block chooses for one token. It also keeps the token's raw key if the step leaves its block open.
-__global__ void __launch_bounds__(kKthKeyThreads, 2) choose_kernel(const __grid_constant__ Indexing job) {
+__global__ void __maxnreg__(32) choose_kernel(const __grid_constant__ Indexing job) {
   take_turn();
   const SelectBlocks& op = job.op;
   const Selection& selection = op.selection;

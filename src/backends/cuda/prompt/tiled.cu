@@ -22,7 +22,6 @@ struct Shape {
   static constexpr int kTokens = kCapacity;
   static constexpr int kMaxWarps = kTokens == 128 ? 16 : 12;
   static constexpr int kStages = kWarpgroup ? 6 : 5;
-  static constexpr int kLookAhead = kStages - 3;  // By when a stage is refilled, the slowest warp has left it.
 
   using Sums = float[kTokens / 2];  // [token / 8][row 2g or 2g + 1][token 2t or 2t + 1]
 
@@ -128,7 +127,7 @@ class Ring {
 
  private:
   static constexpr int kStages = Shape::kStages;
-  static constexpr int kLookAhead = Shape::kLookAhead;
+  static constexpr int kLookAhead = kStages - 3;  // By when a stage is refilled, the slowest warp has left it.
 
   BASALT_DEVICE static auto& shared() { return Shape::shared(); }
 
