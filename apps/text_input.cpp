@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdio>
 #include <memory>
+#include <utility>
 
 #include "base/fail.h"
 #include "gguf/files.h"
@@ -45,12 +46,7 @@ std::string read_text(const std::string& path) {
   if (const size_t valid = valid_prefix_size(text); valid < text.size()) {
     fail("{} is not UTF-8 text: see line {}", name_of(path), 1 + std::count(text.data(), &text[valid], '\n'));
   }
-  size_t size = 0;
-  for (size_t i = text.starts_with("\xEF\xBB\xBF") ? 3 : 0; i < text.size(); ++i) {
-    if (text[i] != '\r' || text[i + 1] != '\n') text[size++] = text[i];
-  }
-  text.resize(size);
-  return text;
+  return to_plain_text(std::move(text));
 }
 
 void TextOptions::declare(Command command, const std::string& what) {

@@ -1,9 +1,8 @@
 #include "hub/strings.h"
 
-#include <algorithm>
-
 #include "base/fail.h"
 #include "gguf/files.h"
+#include "text/utf8.h"
 
 namespace basalt::hub {
 
@@ -22,18 +21,9 @@ bool is_word(std::string_view text, std::string_view others) {
 
 std::string read_text_file(const std::string& path) {
   constexpr size_t kMaxMiB = 128;
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   const gguf::MappedFile file(path);
-  std::string_view rest = file.text();
-  if (rest.size() > kMaxMiB << 20) fail("{} is larger than the limit of {} MiB", path, kMaxMiB);
-  if (rest.starts_with(kByteOrderMark)) rest.remove_prefix(kByteOrderMark.size());
-  std::string text;
-  while (!rest.empty()) {
-    const size_t end = std::min(rest.find("\r\n"), rest.size());
-    text += rest.substr(0, end);
-    rest.remove_prefix(std::min(end + 1, rest.size()));
-  }
-  return text;
+  if (file.text().size() > kMaxMiB << 20) fail("{} is larger than the limit of {} MiB", path, kMaxMiB);
+  return to_plain_text(std::string(file.text()));
 }
 
 }  // namespace basalt::hub

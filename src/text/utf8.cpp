@@ -71,6 +71,16 @@ size_t valid_prefix_size(std::string_view text) {
   return size;
 }
 
+std::string to_plain_text(std::string saved) {
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  size_t size = 0;
+  for (size_t i = saved.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0; i < saved.size(); ++i) {
+    if (saved[i] != '\r' || saved[i + 1] != '\n') saved[size++] = saved[i];
+  }
+  saved.resize(size);
+  return saved;
+}
+
 std::string to_utf8(int32_t code) {
   std::array<uint8_t, 4> bytes{};
   return {bytes.begin(), bytes.begin() + utf8proc_encode_char(code, bytes.data())};

@@ -42,6 +42,9 @@ inline Character read_character(std::string_view text, size_t offset) {
 // The size of the longest prefix that is valid UTF-8.
 size_t valid_prefix_size(std::string_view text);
 
+// The text of a saved file: without its byte order mark, and with LF for each CRLF.
+std::string to_plain_text(std::string saved);
+
 std::string to_utf8(int32_t code);
 
 // Normalization Form C of valid UTF-8, as the `tokenizers` library computes it, in O(n log n) at worst.
