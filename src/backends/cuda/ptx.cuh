@@ -115,6 +115,13 @@ struct NamedBarrier {
   BASALT_DEVICE void arrive() const { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(num_threads) : "memory"); }
 };
 
+// Waits for all threads of the cluster that have not ended.
+BASALT_DEVICE void sync_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
 // Copies to shared memory.
 
 BASALT_DEVICE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
@@ -158,6 +165,16 @@ class Barrier {
     asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(shared_address(this)) : "memory");
   }
 
+  // At the same barrier in one of the cluster's blocks.
+  BASALT_DEVICE void arrive_in_block(int rank) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a];}" ::"r"(
+                     shared_address(this)),
+                 "r"(rank)
+                 : "memory");
+#endif
+  }
+
   BASALT_DEVICE void wait(int parity) {
     uint32_t done;
     do {
@@ -192,6 +209,24 @@ struct Copy {
   const std::byte* from;
   int size_bytes;
   Barrier* done;
+
+  // Counts as done without copying.
+  BASALT_DEVICE void skip(bool bulk) const {
+    for (int i = 0; i < (bulk ? 1 : kWarpSize + 1); ++i) done->arrive();
+  }
+
+  // For a cluster of two blocks that want the same copy: a lane of each fetches one half for both.
+  BASALT_DEVICE void start_half(int rank) const {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    const int half = size_bytes / 2;
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared.b64 _, [%3], %4;"
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], "
+        "%5;" ::"r"(shared_address(to + rank * half)),
+        "l"(from + rank * half), "r"(half), "r"(shared_address(done)), "r"(size_bytes), "h"(uint16_t{3})
+        : "memory");
+#endif
+  }
 
   // The whole warp calls this, and the copies of the lanes that have one start. Data that is `read_once` is the first
   // to leave the L2 cache.

@@ -58,12 +58,14 @@ void Queue::launch_untyped(const void* kernel, const Grid& grid, const void* par
     return;
   }
 
-  cudaLaunchAttribute early{};
-  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{
-      grid.blocks, dim3(grid.threads),        static_cast<size_t>(grid.shared_bytes), stream_,
-      &early,      device_.modern() ? 1U : 0U};
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  const unsigned num_attributes = !device_.modern() ? 0 : grid.cluster > 1 ? 2 : 1;
+  const cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads), static_cast<size_t>(grid.shared_bytes),
+                                  stream_,     attributes.data(),  num_attributes};
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): the runtime only copies from it.
   void* argument = const_cast<void*>(parameters);
   check(cudaLaunchKernelExC(&config, kernel, &argument), "launch a kernel");

@@ -12,6 +12,7 @@ struct Grid {
   dim3 blocks;
   int threads = 0;
   int shared_bytes = 0;
+  int cluster = 1;  // Neighbours along x that run together. More than one needs a modern GPU.
 };
 
 // Where an operation puts its kernels, and takes its scratch memory from.

@@ -25,34 +25,55 @@ BASALT_DEVICE void await() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPendingGroups) : "memory");
 }
 
+// A whole warpgroup hands registers back to its block, or waits for them, until each thread has kCount.
+template <int kCount>
+BASALT_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount>
+BASALT_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
 // Keeps the compiler from moving the use of a register across `begin` or `await`.
 BASALT_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 BASALT_DEVICE void pin(uint4& a) { asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w)::"memory"); }
 
 // clang-format off
 #define BASALT_SUMS4(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
-#define BASALT_SUMS16(i) BASALT_SUMS4(i), BASALT_SUMS4(i + 4), BASALT_SUMS4(i + 8), BASALT_SUMS4(i + 12)
-#define BASALT_FIRST16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
-#define BASALT_FIRST32 BASALT_FIRST16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define BASALT_SUMS8(i) BASALT_SUMS4(i), BASALT_SUMS4(i + 4)
+#define BASALT_SUMS16(i) BASALT_SUMS8(i), BASALT_SUMS8(i + 8)
+#define BASALT_SUMS32(i) BASALT_SUMS16(i), BASALT_SUMS16(i + 16)
+#define BASALT_SUMS64(i) BASALT_SUMS32(i), BASALT_SUMS32(i + 32)
+#define BASALT_FIRST8 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define BASALT_FIRST16 BASALT_FIRST8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define BASALT_FIRST24 BASALT_FIRST16 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define BASALT_FIRST32 BASALT_FIRST24 ",%24,%25,%26,%27,%28,%29,%30,%31"
 #define BASALT_FIRST48 BASALT_FIRST32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
 #define BASALT_FIRST64 BASALT_FIRST48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define BASALT_WGMMA(columns, sums, operands, ...)                                                                \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.f16.f16 {" sums "}, " operands ", 1, 1, 1, 0;" \
-               : __VA_ARGS__ : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
+#define BASALT_FIRST80 BASALT_FIRST64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define BASALT_FIRST96 BASALT_FIRST80 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define BASALT_FIRST112 BASALT_FIRST96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
+#define BASALT_FIRST128 BASALT_FIRST112 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define BASALT_WGMMA(columns, sums, operands, ...)                                                                  \
+  if constexpr (kColumns == columns)                                                                                \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.f16.f16 {" sums "}, " operands ", 1, 1, 1, 0;" \
+                 : __VA_ARGS__ : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
 
 template <int kColumns>
+  requires(kColumns % (kColumns < 64 ? 16 : 32) == 0 && kColumns <= 256)
 BASALT_DEVICE void multiply(float* c, uint4 a, uint64_t b) {
-  if constexpr (kColumns == 32) {
-    BASALT_WGMMA(32, BASALT_FIRST16, "{%16,%17,%18,%19}, %20", BASALT_SUMS16(0));
-  } else if constexpr (kColumns == 64) {
-    BASALT_WGMMA(64, BASALT_FIRST32, "{%32,%33,%34,%35}, %36", BASALT_SUMS16(0), BASALT_SUMS16(16));
-  } else if constexpr (kColumns == 96) {
-    BASALT_WGMMA(96, BASALT_FIRST48, "{%48,%49,%50,%51}, %52", BASALT_SUMS16(0), BASALT_SUMS16(16), BASALT_SUMS16(32));
-  } else {
-    static_assert(kColumns == 128);
-    BASALT_WGMMA(128, BASALT_FIRST64, "{%64,%65,%66,%67}, %68", BASALT_SUMS16(0), BASALT_SUMS16(16), BASALT_SUMS16(32),
-                 BASALT_SUMS16(48));
-  }
+  BASALT_WGMMA(16, BASALT_FIRST8, "{%8,%9,%10,%11}, %12", BASALT_SUMS8(0));
+  BASALT_WGMMA(32, BASALT_FIRST16, "{%16,%17,%18,%19}, %20", BASALT_SUMS16(0));
+  BASALT_WGMMA(48, BASALT_FIRST24, "{%24,%25,%26,%27}, %28", BASALT_SUMS16(0), BASALT_SUMS8(16));
+  BASALT_WGMMA(64, BASALT_FIRST32, "{%32,%33,%34,%35}, %36", BASALT_SUMS32(0));
+  BASALT_WGMMA(96, BASALT_FIRST48, "{%48,%49,%50,%51}, %52", BASALT_SUMS32(0), BASALT_SUMS16(32));
+  BASALT_WGMMA(128, BASALT_FIRST64, "{%64,%65,%66,%67}, %68", BASALT_SUMS64(0));
+  BASALT_WGMMA(160, BASALT_FIRST80, "{%80,%81,%82,%83}, %84", BASALT_SUMS64(0), BASALT_SUMS16(64));
+  BASALT_WGMMA(192, BASALT_FIRST96, "{%96,%97,%98,%99}, %100", BASALT_SUMS64(0), BASALT_SUMS32(64));
+  BASALT_WGMMA(224, BASALT_FIRST112, "{%112,%113,%114,%115}, %116",
+               BASALT_SUMS64(0), BASALT_SUMS32(64), BASALT_SUMS16(96));
+  BASALT_WGMMA(256, BASALT_FIRST128, "{%128,%129,%130,%131}, %132", BASALT_SUMS64(0), BASALT_SUMS64(64));
 }
 // clang-format on
 
