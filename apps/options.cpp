@@ -36,13 +36,19 @@ void DeviceOptions::declare(Command command) {
   command.option("-t,--threads", "N", num_threads, "CPU threads; by default one for each core").between(0, kMaxThreads);
 }
 
+void DeviceOptions::declare_for_engine(Command command) {
+  declare(command);
+  command.option("--cache-type", "TYPE", cache_type, "The format of cached keys and values").one_of({"F16", "Q8_0"});
+}
+
 Device DeviceOptions::device() const {
   return static_cast<Device>(std::ranges::find(kDeviceNames, name) - kDeviceNames.begin());
 }
 
 Engine DeviceOptions::load(const Model& model, int context) const {
   const auto on_progress = [](size_t loaded, size_t total) { show_progress("Loading", loaded, total, format_bytes); };
-  return Engine(model, {device(), num_threads, context, note, on_progress});
+  return Engine(model,
+                {device(), num_threads, context, type_from_name(cache_type).value_or(Type::kF16), note, on_progress});
 }
 
 void SamplingOptions::declare(Command command) {

@@ -26,12 +26,14 @@ struct ModelOptions {
   Model open() const { return Model::open(resolve()); }
 };
 
-// --device and -t.
+// --device and -t, and for an engine --cache-type.
 struct DeviceOptions {
   std::string name = "auto";
   int num_threads = 0;
+  std::string cache_type = "F16";
 
   void declare(Command command);
+  void declare_for_engine(Command command);
 
   Device device() const;
   // Shows progress and notices.

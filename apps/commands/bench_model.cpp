@@ -173,7 +173,7 @@ void add_bench_model(Command parent) {
   command.flag("--profile", arguments.profile, "Also time each kind of stage in the last step of each row");
   command.flag("--json", arguments.json, "Print JSON instead of a table");
   arguments.changes.declare(command);
-  arguments.device.declare(command);
+  arguments.device.declare_for_engine(command);
   arguments.sampling.declare(command);
 }
 

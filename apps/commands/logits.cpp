@@ -70,7 +70,7 @@ void add_logits(Command parent) {
   command.option("-o,--out", "FILE", arguments.output_path, "The .npy file: float32, tokens x vocabulary").required();
   command.option("--window", "N", arguments.window, "Decode this many tokens a step, instead of reading one prompt")
       .between(1, kMaxWindow);
-  arguments.device.declare(command);
+  arguments.device.declare_for_engine(command);
 }
 
 }  // namespace basalt::app

@@ -70,7 +70,7 @@ void add_perplexity(Command parent) {
   command.option("-c,--ctx-size", "N", arguments.chunk_size, "Tokens in a chunk, whose second half is scored")
       .between(8, kMaxTokens);
   command.option("--chunks", "N", arguments.max_chunks, "Stop after this many chunks").between(1, kMaxTokens);
-  arguments.device.declare(command);
+  arguments.device.declare_for_engine(command);
 }
 
 }  // namespace basalt::app

@@ -165,7 +165,7 @@ void add_run(Command parent) {
       .option("-c,--ctx-size", "N", arguments.context,
               "Tokens of context; by default the model's, up to 32,768 and what fits")
       .between(0, kMaxTokens);
-  arguments.device.declare(command);
+  arguments.device.declare_for_engine(command);
   arguments.sampling.declare(command);
 }
 

@@ -23,6 +23,7 @@
 #include "basalt/chat.h"
 #include "basalt/error.h"
 #include "basalt/synth.h"
+#include "basalt/type.h"
 
 namespace basalt {
 
@@ -102,6 +103,7 @@ struct LoadOptions {
   Device device = Device::kAuto;
   int num_threads = 0;  // 0 takes one for each core.
   int context = 0;      // In tokens. 0 takes the trained context, reduced to 32,768 and to what fits in memory.
+  Type cache_type = Type::kF16;  // Of keys and values. Q8_0 takes 53% of the memory, and rounds them more.
   std::function<void(std::string_view line)> on_notice = {};
   std::function<void(size_t loaded_bytes, size_t total_bytes)> on_progress = {};
 };

@@ -36,8 +36,8 @@ Placement place_on(Device device, const model::Checkpoint& checkpoint, const Loa
   std::unique_ptr<Backend> backend = device == Device::kCuda  ? make_cuda_backend()
                                      : device == Device::kCpu ? make_cpu_backend(options.num_threads)
                                                               : make_reference_backend();
-  const SequenceLimits limits =
-      plan_memory(checkpoint, *backend, options.context, device == Device::kCuda ? kGpuChunk : kCpuChunk);
+  const SequenceLimits limits = plan_memory(
+      checkpoint, *backend, {options.context, device == Device::kCuda ? kGpuChunk : kCpuChunk, options.cache_type});
   return {device, std::move(backend), limits};
 }
 
@@ -48,6 +48,7 @@ Placement place(const model::Checkpoint& checkpoint, const LoadOptions& options)
   if (options.num_threads < 0 || options.num_threads > kMaxThreads) {
     fail("the number of threads is {}, but must be 1 to {}", options.num_threads, kMaxThreads);
   }
+  if (options.cache_type != Type::kF16 && options.cache_type != Type::kQ8_0) fail("the cache type must be F16 or Q8_0");
   if (options.device != Device::kAuto) return place_on(options.device, checkpoint, options);
   if (cuda_available()) {
     try {
@@ -123,7 +124,10 @@ struct Engine::Parts {
       : model(std::move(source)),
         placement(std::move(where)),
         weights(model.parts_->checkpoint, *placement.backend, options.on_progress),
-        sequence(model.parts_->checkpoint, weights.weights(), *placement.backend, placement.limits) {}
+        pool_memory(*placement.backend),
+        pool(model.parts_->checkpoint.geometry(), placement.limits.context, placement.limits.cache_type,
+             *placement.backend, pool_memory),
+        sequence(model.parts_->checkpoint, weights.weights(), *placement.backend, pool, placement.limits) {}
 
   void check_prompt(std::span<const int32_t> tokens) const {
     if (tokens.empty()) fail("the prompt is empty");
@@ -185,6 +189,8 @@ struct Engine::Parts {
   Model model;
   Placement placement;
   model::LoadedWeights weights;
+  model::Allocator pool_memory;
+  model::PagePool pool;
   Sequence sequence;
 };
 

@@ -34,8 +34,7 @@ int default_context(const model::Geometry& geometry) {
   return std::min(geometry.trained_context, kLargestDefaultContext);
 }
 
-SequenceLimits plan_memory(const model::Checkpoint& checkpoint, const Backend& backend, int context,
-                           int largest_chunk) {
+SequenceLimits plan_memory(const model::Checkpoint& checkpoint, const Backend& backend, SequenceLimits wanted) {
   const model::Geometry& geometry = checkpoint.geometry();
   const size_t free_bytes = backend.available_bytes();
   const size_t weight_bytes = model::LoadedWeights::size_bytes(checkpoint, backend);
@@ -43,15 +42,16 @@ SequenceLimits plan_memory(const model::Checkpoint& checkpoint, const Backend& b
     return weight_bytes + Sequence::size_bytes(geometry, backend, limits) + scratch_bytes(geometry, limits.chunk);
   };
 
-  SequenceLimits limits{.context = context != 0 ? context : default_context(geometry)};
-  limits.chunk = std::min(largest_chunk, limits.context);
+  SequenceLimits limits = wanted;
+  if (wanted.context == 0) limits.context = default_context(geometry);
+  limits.chunk = std::min(wanted.chunk, limits.context);
   while (needed_bytes(limits) > free_bytes) {
     if (limits.chunk > kSmallestChunk) {
       limits.chunk = std::max(limits.chunk / 2, kSmallestChunk);
-    } else if (context == 0 && limits.context > kSmallestDefaultContext) {
+    } else if (wanted.context == 0 && limits.context > kSmallestDefaultContext) {
       limits.context = std::max(limits.context / 2, kSmallestDefaultContext);
     } else {
-      const bool context_decides = needed_bytes({kCacheGranule, limits.chunk}) <= free_bytes;
+      const bool context_decides = needed_bytes({kPageSize, limits.chunk, limits.cache_type}) <= free_bytes;
       fail("the model needs {} with a context of {} ({} of it weights), but {} is free on {}; {}",
            size_text(needed_bytes(limits)), limits.context, size_text(weight_bytes), size_text(free_bytes),
            backend.description(), context_decides ? "lower the context" : "take a smaller model or quantization");

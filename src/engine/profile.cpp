@@ -116,7 +116,7 @@ class Tally {
 
   void operator()(const SelectBlocks& op) {
     add_activations((op.num_heads + 1) * op.head_width);
-    add_cache(end_position() / op.selection.block_size * op.head_width);
+    add_cache(SelectBlocks::kCacheType, end_position() / op.selection.block_size * op.head_width);
     add_multiplications(num_seen(end_position()) / op.selection.block_size * op.num_heads * op.head_width);
   }
 
@@ -125,7 +125,7 @@ class Tally {
     const size_t seen =
         num_seen(selection.blocks == nullptr ? end_position() : selection.budget * selection.block_size);
     add_activations(((op.gated ? 3 : 2) * op.num_heads + 2 * op.num_kv_heads) * op.head_width);
-    add_cache(std::min(seen, end_position()) * 2 * op.num_kv_heads * op.head_width);
+    add_cache(op.cache_type, std::min(seen, end_position()) * 2 * op.num_kv_heads * op.head_width);
     add_multiplications(seen * 2 * op.num_heads * op.head_width);
   }
 
@@ -143,7 +143,7 @@ class Tally {
   }
 
   void add_activations(size_t width) { total_.size_bytes += num_tokens_ * width * sizeof(float); }
-  void add_cache(size_t count) { total_.size_bytes += count * backend_.cache_number_bytes(); }
+  void add_cache(Type type, size_t count) { total_.size_bytes += backend_.cache_bytes(type, count); }
   void add_multiplications(size_t count) { total_.num_flops += 2 * static_cast<double>(count); }
 
   void add_output(const Output& output, size_t width) {

@@ -31,9 +31,9 @@ int max_step_size(SequenceLimits limits) { return std::max(limits.chunk, kMaxWin
 
 }  // namespace
 
-Sequence::Memory::Memory(const model::Geometry& geometry, const Backend& backend, SequenceLimits limits,
+Sequence::Memory::Memory(const model::Geometry& geometry, const model::PagePool& pool, SequenceLimits limits,
                          model::Allocator& allocator)
-    : state(geometry, limits.context, backend.cache_number_bytes(), allocator),
+    : state(geometry, limits.context, pool, allocator),
       activations(geometry, max_step_size(limits), allocator),
       inputs(allocator.take<std::byte>(InputLayout(geometry, max_step_size(limits)).size_bytes)),
       logits(allocator.take<float>(static_cast<size_t>(kMaxWindow) * geometry.vocabulary_size)),
@@ -42,13 +42,14 @@ Sequence::Memory::Memory(const model::Geometry& geometry, const Backend& backend
       drawn_token(allocator.take<int32_t>(1)) {}
 
 Sequence::Sequence(const model::Checkpoint& checkpoint, const model::Weights& weights, Backend& backend,
-                   SequenceLimits limits)
+                   model::PagePool& pool, SequenceLimits limits)
     : checkpoint_(checkpoint),
       geometry_(checkpoint.geometry()),
       weights_(weights),
       backend_(backend),
       allocator_(backend),
-      memory_(geometry_, backend, limits, allocator_) {
+      memory_(geometry_, pool, limits, allocator_),
+      pages_(pool, backend, memory_.state.pages) {
   if (const gguf::Tensor* table = checkpoint.file().find(model::kNgramTableName)) {
     checkpoint.file().expect_random_reads(table->view);
   }
@@ -59,7 +60,8 @@ Sequence::Sequence(const model::Checkpoint& checkpoint, const model::Weights& we
 
 size_t Sequence::size_bytes(const model::Geometry& geometry, const Backend& backend, SequenceLimits limits) {
   model::Allocator counter;
-  const Memory memory(geometry, backend, limits, counter);
+  const model::PagePool pool(geometry, limits.context, limits.cache_type, backend, counter);
+  const Memory memory(geometry, pool, limits, counter);
   return counter.size_bytes();
 }
 
@@ -68,6 +70,7 @@ void Sequence::keep_prefix_of(std::span<const int32_t> tokens) {
   const bool can_resume = first_difference == tokens_.end() || memory_.state.recurrent.empty();
   if (is_intact_ && can_resume) {
     tokens_.erase(first_difference, tokens_.end());
+    pages_.shrink(tokens_.size());
   } else {
     clear();
   }
@@ -78,6 +81,7 @@ void Sequence::clear() {
   is_intact_ = false;
   for (const std::span<float> part : memory_.state.recurrent) backend_.zero(part.data(), part.size_bytes());
   tokens_.clear();
+  pages_.shrink(0);
   is_intact_ = true;
 }
 
@@ -168,6 +172,7 @@ Program& Sequence::window_program(int num_tokens) {
 }
 
 std::span<const std::byte> Sequence::append(std::span<const int32_t> tokens, Phase phase) {
+  pages_.reserve(tokens_.size() + tokens.size() + kMaxWindow);
   const InputLayout layout(geometry_, tokens.size());
   staging_.resize(std::max(staging_.size(), layout.size_bytes / sizeof(float)));
   const auto first_position = static_cast<int32_t>(tokens_.size());

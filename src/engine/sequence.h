@@ -15,16 +15,18 @@ namespace basalt {
 struct SequenceLimits {
   int context = 0;
   int chunk = 0;  // The most tokens in one step of a prompt.
+  Type cache_type = Type::kF16;
 };
 
 // The tokens that a model has read, its state after them, and the programs that read more. The caller keeps to the
 // limits and to the vocabulary.
 class Sequence {
  public:
-  // The first three outlive the sequence.
-  Sequence(const model::Checkpoint& checkpoint, const model::Weights& weights, Backend& backend, SequenceLimits limits);
+  // The first four outlive the sequence.
+  Sequence(const model::Checkpoint& checkpoint, const model::Weights& weights, Backend& backend, model::PagePool& pool,
+           SequenceLimits limits);
 
-  // What one takes of the back end's memory.
+  // What one takes of the back end's memory, with a pool that it can fill.
   static size_t size_bytes(const model::Geometry& geometry, const Backend& backend, SequenceLimits limits);
 
   size_t size() const { return tokens_.size(); }
@@ -55,7 +57,8 @@ class Sequence {
  private:
   // In the back end's memory.
   struct Memory {
-    Memory(const model::Geometry& geometry, const Backend& backend, SequenceLimits limits, model::Allocator& allocator);
+    Memory(const model::Geometry& geometry, const model::PagePool& pool, SequenceLimits limits,
+           model::Allocator& allocator);
 
     model::State state;
     model::Activations activations;
@@ -82,6 +85,7 @@ class Sequence {
   Backend& backend_;
   model::Allocator allocator_;
   Memory memory_;
+  model::PageTable pages_;
 
   std::vector<int32_t> tokens_;
   Step last_step_;

@@ -1,1 +1,1 @@
-basalt_library(formats SOURCES codebooks.cpp tensor.cpp PUBLIC basalt_base)
+basalt_library(formats SOURCES codebooks.cpp encode.cpp tensor.cpp PUBLIC basalt_base)

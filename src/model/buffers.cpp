@@ -6,29 +6,22 @@
 
 namespace basalt::model {
 
-State::State(const Geometry& geometry, int context, size_t cache_number_bytes, Allocator& allocator)
-    : capacity(round_up(context, kCacheGranule)) {
+State::State(const Geometry& geometry, int context, const PagePool& pool, Allocator& allocator)
+    : pages{allocator.take<int32_t>(ceil_div(context, kPageSize)), ceil_div(context, kPageSize)},
+      cache_type(pool.cache_type()) {
   const auto take_recurrent = [&](size_t count) {
     auto* memory = allocator.take<float>(count);
     if (memory != nullptr) recurrent.emplace_back(memory, count);
     return memory;
   };
-  Attend attention = geometry.attention;
-  attention.capacity = capacity;
   const size_t indexer_width = geometry.indexer.head_width;
 
   for (const LayerGeometry& sizes : geometry.layers) {
     Layer& layer = layers.emplace_back();
     if (sizes.adds_ngrams) layer.ngram_history = take_recurrent(geometry.ngram_block.history_size());
-    if (sizes.recurrent) {
-      layer.delta = take_recurrent(geometry.delta.state_size());
-    } else {
-      layer.cache = allocator.take<std::byte>(attention.cache_size() * cache_number_bytes);
-    }
-    if (sizes.block_size != 0) {
-      layer.open_block = take_recurrent(sizes.block_size * indexer_width);
-      layer.block_keys = allocator.take<std::byte>(capacity / sizes.block_size * indexer_width * cache_number_bytes);
-    }
+    if (sizes.recurrent) layer.delta = take_recurrent(geometry.delta.state_size());
+    if (sizes.block_size != 0) layer.recent_keys = take_recurrent(SelectBlocks::kRecentKeys * indexer_width);
+    layer.pooled = pool.layer(layers.size() - 1);
   }
 }
 

@@ -9,6 +9,7 @@
 
 #include "model/allocator.h"
 #include "model/geometry.h"
+#include "model/pages.h"
 #include "ops/feed_forward.h"
 
 namespace basalt::model {
@@ -18,14 +19,14 @@ struct State {
   struct Layer {
     float* ngram_history = nullptr;
     float* delta = nullptr;
-    std::byte* cache = nullptr;
-    float* open_block = nullptr;
-    std::byte* block_keys = nullptr;
+    float* recent_keys = nullptr;
+    PagePool::Layer pooled;
   };
 
-  State(const Geometry& geometry, int context, size_t cache_number_bytes, Allocator& allocator);
+  State(const Geometry& geometry, int context, const PagePool& pool, Allocator& allocator);
 
-  int capacity;
+  Pages pages;  // A PageTable fills it.
+  Type cache_type;
   std::vector<Layer> layers;
   // The parts that each token overwrites. They start as zeros and cannot be wound back; the caches can.
   std::vector<std::span<float>> recurrent;

@@ -100,8 +100,9 @@ void ForwardPass::attention(const AttentionWeights& weights, const State::Layer&
   op.queries = activations_.queries;
   op.keys = activations_.keys;
   op.values = activations_.values;
-  op.cache = state.cache;
-  op.capacity = state_.capacity;
+  op.cache = state.pooled.cache;
+  op.cache_type = state_.cache_type;
+  op.pages = state_.pages;
   if (block_size != 0) op.selection = select_blocks(weights.indexer, state, block_size);
   op.out = activations_.mixed;
   operations_.emplace_back(op);
@@ -116,9 +117,9 @@ Selection ForwardPass::select_blocks(const QueryKeyWeights& weights, const State
   op.rope = weights_.rope;
   op.queries = activations_.indexer_queries;
   op.keys = activations_.indexer_keys;
-  op.open_block = state.open_block;
-  op.block_keys = state.block_keys;
-  op.capacity = state_.capacity;
+  op.recent_keys = state.recent_keys;
+  op.block_keys = state.pooled.block_keys;
+  op.pages = state_.pages;
   op.selection = {block_size, geometry_.indexer_budget / block_size, activations_.selected_blocks};
   operations_.emplace_back(op);
   return op.selection;

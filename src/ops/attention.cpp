@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 
+#include "formats/encode.h"
 #include "ops/plain.h"
 #include "ops/sample.h"
 
@@ -41,29 +42,44 @@ std::vector<int> visible_positions(const Selection& selection, int64_t token, in
   return positions;
 }
 
+// The cache holds floats, so only Q8_0 rounds them.
+void store(Type type, std::span<const float> head, float* out) {
+  if (type != Type::kQ8_0) {
+    std::ranges::copy(head, out);
+    return;
+  }
+  std::vector<std::byte> blocks(row_bytes(type, std::ssize(head)));
+  encode(type, head, blocks.data());
+  decode(type, blocks.data(), {out, head.size()});
+}
+
 }  // namespace
 
 void run_reference(const Step& step, const SelectBlocks& op) {
   const int64_t width = op.head_width;
   const int block_size = op.selection.block_size;
-  auto* block_keys = reinterpret_cast<float*>(op.block_keys);
+  const auto recent_key = [&](int position) { return op.recent_keys + position % SelectBlocks::kRecentKeys * width; };
+  const auto block_key = [&](int block) {
+    return reinterpret_cast<float*>(op.block_keys) + op.pages.page_of(block * block_size) * op.numbers_per_page() +
+           block % op.blocks_per_page() * width;
+  };
   for (int t = 0; t < step.num_tokens; ++t) {
     const int position = *step.position + t;
     const int whole_blocks = (position + 1) / block_size;
-    std::copy_n(op.keys + t * width, width, op.open_block + position % block_size * width);
+    std::copy_n(op.keys + t * width, width, recent_key(position));
     if ((position + 1) % block_size == 0) {
       plain::Vector mean(width);
       for (int64_t i = 0; i < block_size * width; ++i)
-        mean[i % width] += op.open_block[i] / static_cast<float>(block_size);
+        mean[i % width] += recent_key(position + 1 - block_size)[i] / static_cast<float>(block_size);
       std::ranges::copy(prepared_head(mean.data(), width, op.key_norm, op.rope, position + 1 - block_size),
-                        block_keys + (whole_blocks - 1) * width);
+                        block_key(whole_blocks - 1));
     }
+    if (op.selection.blocks == nullptr) continue;
 
     plain::Vector scores(whole_blocks);
     for (int head = t * op.num_heads; head < (t + 1) * op.num_heads; ++head) {
       const plain::Vector query = prepared_head(op.queries + head * width, width, op.query_norm, op.rope, position);
-      for (int b = 0; b < whole_blocks; ++b)
-        scores[b] += std::max(0.0F, plain::dot(query.data(), block_keys + b * width, width));
+      for (int b = 0; b < whole_blocks; ++b) scores[b] += std::max(0.0F, plain::dot(query.data(), block_key(b), width));
     }
 
     std::vector<uint64_t> keys(whole_blocks);
@@ -75,19 +91,22 @@ void run_reference(const Step& step, const SelectBlocks& op) {
   }
 }
 
-// The cache is [position][KV head][key, value][head_width].
+// A page is [position][KV head][key, value][head_width].
 void run_reference(const Step& step, const Attend& op) {
   const int64_t width = op.head_width;
-  const auto cached_key = [&](int64_t position, int kv_head) {
-    return reinterpret_cast<float*>(op.cache) + (position * op.num_kv_heads + kv_head) * 2 * width;
+  const auto cached_key = [&](int position, int kv_head) {
+    return reinterpret_cast<float*>(op.cache) + op.pages.page_of(position) * op.numbers_per_page() +
+           (position % kPageSize * op.num_kv_heads + kv_head) * width * 2;
   };
   for (int t = 0; t < step.num_tokens; ++t) {
     const int position = *step.position + t;
     for (int g = 0; g < op.num_kv_heads; ++g) {
       const int64_t first = (t * op.num_kv_heads + g) * width;
-      std::ranges::copy(prepared_head(op.keys + first, width, op.key_norm, op.rope, position), cached_key(position, g));
-      std::copy_n(op.values + first, width, cached_key(position, g) + width);
+      store(op.cache_type, prepared_head(op.keys + first, width, op.key_norm, op.rope, position),
+            cached_key(position, g));
+      store(op.cache_type, std::span(op.values + first, width), cached_key(position, g) + width);
     }
+    if (op.out == nullptr) continue;
 
     const std::vector<int> positions = visible_positions(op.selection, t, position);
     for (int h = 0; h < op.num_heads; ++h) {

@@ -55,10 +55,10 @@ class Backend {
 
   virtual std::vector<Knob> knobs() { return {}; }
 
-  // For planning memory: what can still be allocated, what `load` will take, and the size of a number in a cache.
+  // For planning memory: what can still be allocated, what `load` will take, and the size of numbers in a cache.
   virtual size_t available_bytes() const = 0;
   virtual size_t matrix_bytes(const TensorView& tensor, Use use) const = 0;
-  virtual size_t cache_number_bytes() const = 0;
+  virtual size_t cache_bytes(Type type, size_t count) const { return row_bytes(type, static_cast<int64_t>(count)); }
 
   // Repacks without loss. Once it returns, only Embed may read the source again, and only the rows that it needs.
   virtual Matrix load(const TensorView& tensor, Use use) = 0;

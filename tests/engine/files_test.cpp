@@ -192,7 +192,6 @@ struct SmallDevice : HostBackend {
   std::string description() const override { return "the small device"; }
   size_t available_bytes() const override { return free_bytes; }
   size_t matrix_bytes(const TensorView& tensor, Use /*use*/) const override { return tensor.size_bytes(); }
-  size_t cache_number_bytes() const override { return 2; }
   Matrix load(const TensorView& /*tensor*/, Use /*use*/) override { return {}; }
   std::unique_ptr<Program> compile(const Step& /*step*/, std::vector<Operation> /*operations*/) override { return {}; }
 };
@@ -202,12 +201,12 @@ TEST(MemoryPlan, ShrinksTheChunkThenADefaultContextAndThenRefuses) {
   edited.metadata().set("qwen3.context_length", 262144);
   const model::Checkpoint checkpoint(edited.file());
   SmallDevice device;
-  const auto plan = [&](int context) { return plan_memory(checkpoint, device, context, 8192); };
+  const auto plan = [&](int context) { return plan_memory(checkpoint, device, {context, 8192}); };
   const auto shrink_until = [&](const std::function<bool()>& is_reached) {
     for (device.free_bytes = size_t{1} << 32; !is_reached();) device.free_bytes -= device.free_bytes / 16;
   };
-  EXPECT_THAT(plan(0), testing::FieldsAre(32768, 8192));
-  EXPECT_THAT(plan(100), testing::FieldsAre(100, 100));
+  EXPECT_THAT(plan(0), testing::FieldsAre(32768, 8192, Type::kF16));
+  EXPECT_THAT(plan(100), testing::FieldsAre(100, 100, Type::kF16));
 
   shrink_until([&] { return plan(0).chunk < 8192; });
   EXPECT_EQ(plan(0).context, 32768);

@@ -4,10 +4,10 @@
 
 #include "basalt/engine.h"
 #include "base/fail.h"
+#include "formats/encode.h"
 #include "gguf/model.h"
 #include "gguf/scratch.h"
 #include "hub/cache.h"
-#include "hub/import/encode.h"
 #include "hub/import/lazy_tensor.h"
 
 namespace basalt::hub {

@@ -119,7 +119,8 @@ TEST(Synth, TokensSpreadOverTheExperts) {
   const std::unique_ptr<Backend> backend = make_reference_backend();
   const LoadedWeights weights(checkpoint, *backend, {});
   Allocator allocator(*backend);
-  const State state(geometry, kTokens, backend->cache_number_bytes(), allocator);
+  const PagePool pool(geometry, kTokens, Type::kF16, *backend, allocator);
+  const State state(geometry, kTokens, pool, allocator);
   const Activations activations(geometry, kTokens, allocator);
   std::vector<int32_t> tokens(kTokens);
   std::iota(tokens.begin(), tokens.end(), 0);

@@ -34,18 +34,20 @@ struct Indexer {
   // Swaps are allowed for the share of tokens whose cut-off falls between two scores that fp16 cannot tell apart.
   SelectBlocks make(Rig& rig, const std::vector<float>& queries, const std::vector<float>& keys, Rope rope,
                     double swaps) const {
-    const int capacity = round_up(num_tokens, kCacheGranule);
-    return {num_heads,
-            head_width,
-            rig.norm(head_width),
-            rig.norm(head_width),
-            rope,
-            rig.input(queries),
-            rig.input(keys),
-            rig.state(static_cast<size_t>(block_size) * head_width, kPoison),
-            rig.cache(static_cast<size_t>(capacity / block_size) * head_width),
-            capacity,
-            {block_size, budget, rig.output<int32_t>({"blocks", budget, swaps, Result::Kind::kBlocks, block_size})}};
+    SelectBlocks op = {
+        num_heads,
+        head_width,
+        rig.norm(head_width),
+        rig.norm(head_width),
+        rope,
+        rig.input(queries),
+        rig.input(keys),
+        rig.state(size_t{SelectBlocks::kRecentKeys} * head_width, kPoison),
+        nullptr,
+        rig.pages(num_tokens),
+        {block_size, budget, rig.output<int32_t>({"blocks", budget, swaps, Result::Kind::kBlocks, block_size})}};
+    op.block_keys = rig.cache(op.pages, SelectBlocks::kCacheType, op.numbers_per_page());
+    return op;
   }
 };
 
@@ -94,6 +96,7 @@ struct Attention {
   int block_size = 0;  // 0 for dense attention.
   int budget = 0;
   bool with_nan = false;
+  Type cache_type = Type::kF16;
 
   Case as_case(int depth = 0) const {
     return {str("{}/{} heads of {}{}, {} tokens", num_heads, num_kv_heads, head_width,
@@ -128,8 +131,9 @@ struct Attention {
                  queries,
                  keys,
                  values};
-    op.capacity = round_up(num_tokens, kCacheGranule);
-    op.cache = rig.cache(op.cache_size());
+    op.pages = rig.pages(num_tokens);
+    op.cache_type = cache_type;
+    op.cache = rig.cache(op.pages, cache_type, op.numbers_per_page());
     op.selection = make_selection(rig);
     op.out = out;
     return op;
@@ -176,6 +180,18 @@ TEST_P(Parity, AttendSparse) {
                                  sparse({3, 1, 128, 300}, 16, 3), sparse({2, 2, 64, 300}, 2, 70),
                                  sparse({12, 1, 64, 1100, true, true}, 8, 5), sparse({1, 1, 64, 2200}, 4, 512)}) {
     check(shape.as_case(shape.num_tokens > 70 ? shape.num_tokens - kMaxWindow : 0), shape);
+  }
+}
+
+TEST_P(Parity, AttendWithQ8Cache) {
+  Attention sparse = {12, 1, 256, 330, true, true, 32};
+  sparse.block_size = 4;
+  sparse.budget = 30;
+  Attention spoiled = {4, 2, 64, 70};
+  spoiled.with_nan = true;
+  for (Attention shape : {Attention{9, 3, 64, 600}, Attention{8, 2, 128, 290, false, true}, sparse, spoiled}) {
+    shape.cache_type = Type::kQ8_0;
+    check(shape.as_case(shape.num_tokens - kMaxWindow), shape);
   }
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "base/fail.h"
 
@@ -48,6 +49,15 @@ const Matrix* Rig::identities(int width, int count) {
   const auto bytes = std::as_bytes(std::span(values));
   const TensorView view = {Type::kF32, width, width, count, blocks_.emplace_back(bytes.begin(), bytes.end()).data()};
   return &matrices_.emplace_back(backend_.load(view, Backend::Use::kProduct));
+}
+
+Pages Rig::pages(int num_positions) {
+  const int count = ceil_div(num_positions, kPageSize);
+  std::vector<int32_t> table(count + 1);
+  std::iota(table.begin(), table.end(), 0);
+  for (int i = count; i > 0; --i) std::swap(table[i], table[draw(i)]);
+  table.pop_back();
+  return {static_cast<int32_t*>(add(Role::kConstant, words_of(table))), count};
 }
 
 std::vector<uint32_t> Rig::to_words(std::span<const std::byte> bytes) {

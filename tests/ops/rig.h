@@ -96,7 +96,11 @@ class Rig {
   T* state(size_t count, uint32_t initial = 0) {
     return static_cast<T*>(add(Role::kState, std::vector<uint32_t>(count, initial)));
   }
-  std::byte* cache(size_t count) { return state<std::byte>(count * backend_.cache_number_bytes() / 4, kPoison); }
+  // A table for so many positions. It is shuffled, and leaves out one of the pages of a `cache`.
+  Pages pages(int num_positions);
+  std::byte* cache(const Pages& pages, Type type, size_t numbers_per_page) {
+    return state<std::byte>((pages.count + 1) * backend_.cache_bytes(type, numbers_per_page) / 4, kPoison);
+  }
 
  private:
   enum class Role : uint8_t { kConstant, kState, kInput, kOutput };

@@ -4,11 +4,12 @@
 #include "backends/cpu/kernels/softmax.h"
 #include "backends/cpu/operations.h"
 #include "backends/cpu/rope.h"
+#include "formats/encode.h"
 
 namespace basalt::cpu {
 namespace {
 
-// The cache is [KV head][keys, values][position][width]. Queries are kept as [KV head][token][head of its group].
+// A page is [KV head][keys, values][position][width]. Queries are kept as [KV head][token][head of its group].
 class Attention {
  public:
   Attention(Context& context, const Step& step, const Attend& op)
@@ -17,6 +18,7 @@ class Attention {
         op_(op),
         position_(context.read(step.position)),
         width_(op.head_width),
+        row_bytes_(row_bytes(op.cache_type, width_)),
         group_size_(op.num_heads / op.num_kv_heads),
         num_queries_(step.num_tokens * op.num_heads),
         most_spans_(step.phase == Phase::kDecode ? kMostSpans : 1),
@@ -26,6 +28,7 @@ class Attention {
 
   void run() {
     context_.for_each(step_.num_tokens, op_.num_heads * width_, [&](int t, int /*thread*/) { append(t); });
+    if (op_.out == nullptr) return;
     const int num_dense = step_.phase == Phase::kPrompt ? attend_densely() : 0;
     attend_by_token(num_dense);
     context_.for_each(num_queries_, width_ * num_spans(step_.num_tokens - 1),
@@ -38,8 +41,14 @@ class Attention {
   static constexpr int kLeastSpan = 128;
 
   CachedHead cached(ptrdiff_t kv_head) const {
-    Half* keys = reinterpret_cast<Half*>(op_.cache) + 2 * kv_head * op_.capacity * width_;
-    return {op_.head_width, keys, keys + op_.capacity * width_};
+    const size_t head_bytes = row_bytes_ * 2 * kPageSize;
+    return {op_.head_width, op_.cache_type, row_bytes_, head_bytes * op_.num_kv_heads, op_.cache + kv_head * head_bytes,
+            op_.pages};
+  }
+
+  void store(const float* head, std::byte* row) const {
+    if (op_.cache_type == Type::kF16) return round_to_halves(head, op_.head_width, reinterpret_cast<Half*>(row));
+    encode(op_.cache_type, std::span(head, width_), row);
   }
 
   int first_query(int kv_head, int t) const { return (kv_head * step_.num_tokens + t) * group_size_; }
@@ -73,11 +82,11 @@ class Attention {
     const Rotation rotation(op_.rope, position_ + t);
     for (int kv_head = 0; kv_head < op_.num_kv_heads; ++kv_head) {
       const ptrdiff_t from = (t * op_.num_kv_heads + kv_head) * width_;
-      const ptrdiff_t to = (position_ + t) * width_;
       std::array<float, kMaxHeadWidth> key;
       rotation.apply(op_.keys + from, op_.head_width, op_.key_norm, key.data());
-      round_to_halves(key.data(), op_.head_width, cached(kv_head).keys + to);
-      round_to_halves(op_.values + from, op_.head_width, cached(kv_head).values + to);
+      store(key.data(), cached(kv_head).key(position_ + t));
+      store(op_.values + from, cached(kv_head).value(position_ + t));
+      if (op_.out == nullptr) continue;
 
       float* queries = queries_ + first_query(kv_head, t) * width_;
       for (int i = 0; i < group_size_; ++i) {
@@ -152,6 +161,7 @@ class Attention {
   const Attend& op_;
   int position_;
   ptrdiff_t width_;
+  size_t row_bytes_;
   int group_size_;
   int num_queries_;
   int most_spans_;

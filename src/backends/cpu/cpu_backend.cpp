@@ -57,8 +57,6 @@ class CpuBackend final : public HostBackend {
     return use == Use::kLookup ? 0 : num_tiles(tensor) * cpu::tile_bytes(tensor, use == Use::kRoomyProduct);
   }
 
-  size_t cache_number_bytes() const override { return sizeof(Half); }
-
   Matrix load(const TensorView& tensor, Use use) override {
     if (use == Use::kLookup) return {tensor, nullptr};
     if (num_tiles(tensor) * cpu::kTileRows > INT32_MAX)

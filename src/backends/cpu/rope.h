@@ -8,8 +8,6 @@
 
 namespace basalt::cpu {
 
-inline constexpr int kMaxHeadWidth = 256;
-
 // A Rope at one position, for all the heads there.
 class Rotation {
  public:

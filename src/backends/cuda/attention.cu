@@ -3,7 +3,7 @@
 //
 // The rows of the products are the query heads that share a KV head. A dense prompt packs many tokens' heads into a
 // block of four warps. In a window, or with a selection, each token has positions of its own, and a block is one warp.
-// The cache is [KV head][position][key, value][head_width].
+// A page is [KV head][position][key, value][head_width].
 
 #include <algorithm>
 
@@ -11,6 +11,7 @@
 #include "backends/cuda/heads.cuh"
 #include "backends/cuda/operations.h"
 #include "backends/cuda/rows.cuh"
+#include "base/fail.h"
 
 namespace basalt::cuda {
 namespace {
@@ -29,8 +30,8 @@ struct Attention {
   float2* totals;  // [token][head][split]: the best score, and the sum of the weights relative to it.
 
   BASALT_DEVICE half* cached(int kv_head, int position) const {
-    return reinterpret_cast<half*>(op.cache) +
-           (static_cast<size_t>(kv_head) * op.capacity + position) * 2 * op.head_width;
+    return reinterpret_cast<half*>(op.cache) + op.pages.page_of(position) * op.numbers_per_page() +
+           (kv_head * kPageSize + position % kPageSize) * 2 * op.head_width;
   }
 
   BASALT_DEVICE half* query(int kv_head, int row) const {
@@ -63,6 +64,7 @@ __global__ void __launch_bounds__(kPrepareWarps* kWarpSize) prepare_kernel(const
   if (kv_head >= op.num_kv_heads) return;
 
   const bool is_query = head < op.num_heads;
+  if (is_query && op.out == nullptr) return;
   const bool is_value = !is_query && (head - op.num_heads) % 2 == 1;
   const float* source = is_query
                             ? op.queries + (token * op.num_heads + head) * (op.gated ? 2 : 1) * op.head_width
@@ -320,8 +322,9 @@ void launch(Queue& queue, const Step& step, const Attend& op) {
   const int wanted_blocks = queue.device().num_multiprocessors() * (kWarps == 1 ? 4 : 2);
   const int unsplit_blocks = op.num_kv_heads * num_blocks(step.phase == Phase::kDecode ? 1 : step.num_tokens);
   const Selection& selection = op.selection;
-  const int max_visible =
-      selection.blocks == nullptr ? op.capacity : std::min(op.capacity, (selection.budget + 1) * selection.block_size);
+  const int max_visible = selection.blocks == nullptr
+                              ? op.pages.capacity()
+                              : std::min(op.pages.capacity(), (selection.budget + 1) * selection.block_size);
   const int num_splits =
       std::clamp(wanted_blocks / unsplit_blocks, 1, std::min(kMaxSplits, ceil_div(max_visible, Shared::kTile)));
 
@@ -338,6 +341,7 @@ void launch(Queue& queue, const Step& step, const Attend& op) {
       prepare_kernel,
       {dim3(step.num_tokens, ceil_div(op.num_heads + 2 * op.num_kv_heads, kPrepareWarps)), kPrepareWarps * kWarpSize},
       job);
+  if (op.out == nullptr) return;
   queue.launch(attend_kernel<kWidth, kWarps>,
                {dim3(num_blocks(step.num_tokens), op.num_kv_heads, num_splits), kWarps * kWarpSize, sizeof(Shared)},
                job);
@@ -353,6 +357,7 @@ void launch(Queue& queue, const Step& step, const Attend& op) {
 }  // namespace
 
 void enqueue(Queue& queue, const Step& step, const Attend& op) {
+  if (op.cache_type != Type::kF16) fail("the GPU caches keys and values in F16 alone");
   if (op.head_width == 256) return launch<256>(queue, step, op);
   if (op.head_width == 128) return launch<128>(queue, step, op);
   launch<64>(queue, step, op);

@@ -105,7 +105,6 @@ class CudaBackend final : public Backend {
   }
 
   size_t matrix_bytes(const TensorView& tensor, Use /*use*/) const override { return packed_bytes(tensor); }
-  size_t cache_number_bytes() const override { return sizeof(uint16_t); }
 
   Matrix load(const TensorView& tensor, Use /*use*/) override {
     Matrix matrix{tensor, allocator_.allocate(packed_bytes(tensor))};

@@ -5,8 +5,6 @@
 
 namespace basalt::cuda {
 
-inline constexpr int kMaxHeadWidth = 256;
-
 // One warp writes rope(rms(head)) as fp16, where `value(i)` is the head's value i. `staging` is shared memory for a
 // head.
 template <class Value>

@@ -25,8 +25,10 @@ struct Indexing {
   int first_token;  // Of the part.
   int end_token;
 
-  BASALT_DEVICE half* block_key(size_t block) const {
-    return reinterpret_cast<half*>(op.block_keys) + block * op.head_width;
+  BASALT_DEVICE half* block_key(int block) const {
+    return reinterpret_cast<half*>(op.block_keys) +
+           op.pages.page_of(block * op.selection.block_size) * op.numbers_per_page() +
+           block % op.blocks_per_page() * op.head_width;
   }
   BASALT_DEVICE int whole_blocks(int token) const { return (*step.position + token + 1) / op.selection.block_size; }
   constexpr int query_row_bytes() const { return op.num_heads * op.head_width * sizeof(half); }
@@ -44,7 +46,7 @@ __global__ void __launch_bounds__(kThreads) prepare_kernel(const __grid_constant
   const int token = blockIdx.x;
   const int position = *job.step.position + token;
   const int head = blockIdx.y * kWarps + warp_index();
-  if (head < op.num_heads) {
+  if (head < op.num_heads && op.selection.blocks != nullptr) {
     const size_t first = (static_cast<size_t>(token) * op.num_heads + head) * width;
     write_head([&](int i) { return op.queries[first + i]; }, width, op.query_norm, op.rope, position,
                staging[warp_index()], job.queries + first);
@@ -54,7 +56,8 @@ __global__ void __launch_bounds__(kThreads) prepare_kernel(const __grid_constant
 #pragma unroll 4
       for (int member = 0; member < block_size; ++member) {
         const int source = token + 1 - block_size + member;
-        sum += *(source < 0 ? op.open_block + member * width + i : op.keys + static_cast<size_t>(source) * width + i);
+        sum += *(source < 0 ? op.recent_keys + (position - token + source) % SelectBlocks::kRecentKeys * width + i
+                            : op.keys + static_cast<size_t>(source) * width + i);
       }
       return __fdividef(sum, block_size);
     };
@@ -71,7 +74,7 @@ __global__ void __launch_bounds__(kThreads) score_kernel(const __grid_constant__
   const int first_token = job.first_token + blockIdx.y * kScoreTokens;
   const int num_tokens = min(kScoreTokens, job.end_token - first_token);
   const int num_blocks = job.whole_blocks(first_token + num_tokens - 1);
-  if (num_blocks <= op.selection.budget || blockIdx.x * kWarps * 16 >= num_blocks) return;
+  if (op.selection.blocks == nullptr || num_blocks <= op.selection.budget || blockIdx.x * kWarps * 16 >= num_blocks) return;
 
   const int row_bytes = job.query_row_bytes();
   const auto* queries = reinterpret_cast<const std::byte*>(job.queries) + static_cast<size_t>(first_token) * row_bytes;
@@ -129,10 +132,11 @@ __global__ void __maxnreg__(32) choose_kernel(const __grid_constant__ Indexing j
   const Selection& selection = op.selection;
   const int token = job.first_token + blockIdx.x;
   const int position = *job.step.position + token;
-  if (position / selection.block_size == job.whole_blocks(job.step.num_tokens - 1) && threadIdx.x < op.head_width) {
-    op.open_block[position % selection.block_size * op.head_width + threadIdx.x] =
+  if (job.step.num_tokens - token <= SelectBlocks::kRecentKeys && threadIdx.x < op.head_width) {
+    op.recent_keys[position % SelectBlocks::kRecentKeys * op.head_width + threadIdx.x] =
         op.keys[static_cast<size_t>(token) * op.head_width + threadIdx.x];
   }
+  if (selection.blocks == nullptr) return;
 
   const int num_blocks = job.whole_blocks(token);
   int32_t* chosen = selection.blocks + static_cast<size_t>(token) * selection.budget;
@@ -169,7 +173,7 @@ __global__ void __maxnreg__(32) choose_kernel(const __grid_constant__ Indexing j
 }  // namespace
 
 void enqueue(Queue& queue, const Step& step, const SelectBlocks& op) {
-  const int max_blocks = op.capacity / op.selection.block_size;
+  const int max_blocks = op.pages.capacity() / op.selection.block_size;
   const int part_size = std::min<int>(step.num_tokens, std::max<size_t>(kMaxScores / max_blocks, 1));
   Indexing job{op, step, queue.scratch<half>(static_cast<size_t>(step.num_tokens) * op.num_heads * op.head_width),
                queue.scratch<float>(static_cast<size_t>(part_size) * max_blocks), max_blocks};

@@ -25,7 +25,7 @@ class ReferenceBackend final : public HostBackend {
  public:
   std::string description() const override { return "reference, float32"; }
   size_t matrix_bytes(const TensorView& /*tensor*/, Use /*use*/) const override { return 0; }
-  size_t cache_number_bytes() const override { return sizeof(float); }
+  size_t cache_bytes(Type /*type*/, size_t count) const override { return count * sizeof(float); }
   Matrix load(const TensorView& tensor, Use /*use*/) override { return {tensor, nullptr}; }
 
   std::unique_ptr<Program> compile(const Step& step, std::vector<Operation> operations) override {

@@ -6,10 +6,10 @@
 #include <thread>
 
 #include "base/fail.h"
+#include "formats/encode.h"
 #include "gguf/writer.h"
 #include "hub/hub.h"
 #include "hub/import/config.h"
-#include "hub/import/encode.h"
 #include "hub/import/layout.h"
 #include "model/checkpoint.h"
 

@@ -6,16 +6,25 @@
 #include <cstdint>
 
 #include "formats/half.h"
+#include "ops/attention.h"
 
 namespace basalt::cpu {
 
 void round_to_halves(const float* x, int count, Half* out);
 
-// One KV head of a cache.
+// One KV head of a cache. Its part of a page is [keys, values][position], in rows of `type`.
 struct CachedHead {
   int width = 0;
-  Half* keys = nullptr;  // [position][width]
-  Half* values = nullptr;
+  Type type = Type::kF16;
+  size_t row_bytes = 0;
+  size_t page_bytes = 0;
+  std::byte* start = nullptr;  // In page 0.
+  Pages pages;
+
+  std::byte* key(unsigned position) const {
+    return start + pages.page_of(position) * page_bytes + position % kPageSize * row_bytes;
+  }
+  std::byte* value(unsigned position) const { return key(position) + kPageSize * row_bytes; }
 };
 
 // What a query has gathered from some positions, with weights e^(score - best).

@@ -6,7 +6,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/softmax_lanes.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/kernels/simd-inl.h"
+#include "backends/cpu/kernels/cached_rows-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace basalt::cpu::HWY_NAMESPACE {
@@ -85,14 +85,6 @@ HWY_INLINE void start_tile(const QueryBlock& block, int first, ptrdiff_t width, 
   tile.total.fill(hn::Zero(kF32));
 }
 
-HWY_INLINE void widen(const Half* rows, ptrdiff_t num_rows, ptrdiff_t width, float* out) {
-  for (ptrdiff_t row = 0; row < num_rows; ++row) {
-    for (ptrdiff_t i = 0; i < width; i += kLanes) {
-      hn::StoreU(load_floats(rows + row * width + i), kF32, out + row * padded(width) + i);
-    }
-  }
-}
-
 void attend_by_lanes(const CachedHead& head, const QueryBlock& block, float* scratch, Gathered* out) {
   const ptrdiff_t width = head.width;
   float* keys = scratch;
@@ -107,8 +99,10 @@ void attend_by_lanes(const CachedHead& head, const QueryBlock& block, float* scr
 
   const int end = tiles[num_tiles - 1].last_position + 1;
   for (int first = 0; first < end; first += kChunkSize) {
-    widen(head.keys + first * width, std::min(kChunkSize, end - first), width, keys);
-    widen(head.values + first * width, std::min(kChunkSize, end - first), width, values);
+    for (int i = 0; i < std::min(kChunkSize, end - first); ++i) {
+      widen_row(head, head.key(first + i), keys + i * padded(width));
+      widen_row(head, head.value(first + i), values + i * padded(width));
+    }
     for (Tile& tile : std::span(tiles.data(), num_tiles)) {
       const int size = std::min(kChunkSize, tile.last_position + 1 - first);
       if (size <= 0) continue;

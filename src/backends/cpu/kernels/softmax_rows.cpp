@@ -6,7 +6,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/softmax_rows.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/kernels/simd-inl.h"
+#include "backends/cpu/kernels/cached_rows-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace basalt::cpu::HWY_NAMESPACE {
@@ -18,9 +18,12 @@ constexpr int kChunkSize = 32;
 constexpr int kSums = 4;
 constexpr int kQueries = kFloatSums / kSums;
 
+template <class Number>
 struct Chunk {
   int size;
-  std::array<ptrdiff_t, kChunkSize> rows;  // Offsets in the cache. Past the size, the last repeats.
+  ptrdiff_t width;
+  std::array<const Number*, kChunkSize> keys;  // Past the size, the last repeats.
+  std::array<const Number*, kChunkSize> values;
 };
 
 using Weights = std::array<float, kChunkSize>;
@@ -42,16 +45,16 @@ HWY_INLINE hn::Vec128<float> add_lanes(const std::array<Floats, kSums>& sums) {
   return add_blocks(kF32, fold(fold(sums[0], sums[2]), fold(sums[1], sums[3])));
 }
 
-template <int kCount>
-HWY_INLINE void score(const CachedHead& head, const Chunk& chunk, const float* queries, Weights* scores) {
-  const ptrdiff_t width = head.width;
+template <int kCount, class Number>
+HWY_INLINE void score(const Chunk<Number>& chunk, const float* queries, Weights* scores) {
+  const ptrdiff_t width = chunk.width;
   for (int first = 0; first < chunk.size; first += kSums) {
     Registers<Floats, kCount, kSums> sums{};
     clear(sums);
     for (ptrdiff_t i = 0; i < width; i += kLanes) {
       HWY_UNROLL(4)
       for (int p = 0; p < kSums; ++p) {
-        const Floats key = load_floats(head.keys + chunk.rows[first + p] + i);
+        const Floats key = load_floats(chunk.keys[first + p] + i);
         for (int q = 0; q < kCount; ++q) sums[q][p] = hn::MulAdd(key, load_floats(queries + q * width + i), sums[q][p]);
       }
     }
@@ -77,16 +80,15 @@ HWY_INLINE float weigh(Weights& scores, int size, Gathered& gathered) {
   return fade;
 }
 
-template <int kCount>
-HWY_NOINLINE HWY_FLATTEN void attend_to_chunk(const CachedHead& head, const Chunk& chunk, const float* queries,
-                                              Gathered* out) {
+template <int kCount, class Number>
+HWY_NOINLINE HWY_FLATTEN void attend_to_chunk(const Chunk<Number>& chunk, const float* queries, Gathered* out) {
   std::array<Weights, kCount> weights;
   std::array<float, kCount> fades;
-  score<kCount>(head, chunk, queries, weights.data());
+  score<kCount>(chunk, queries, weights.data());
   HWY_UNROLL(1)
   for (int q = 0; q < kCount; ++q) fades[q] = weigh(weights[q], chunk.size, out[q]);
 
-  for (ptrdiff_t i = 0; i < head.width; i += kSums * kLanes) {
+  for (ptrdiff_t i = 0; i < chunk.width; i += kSums * kLanes) {
     Registers<Floats, kCount, kSums> sums{};
     for (int q = 0; q < kCount; ++q) {
       for (int v = 0; v < kSums; ++v) sums[q][v] = load_floats(out[q].sum + i + v * kLanes) * splat(fades[q]);
@@ -94,7 +96,7 @@ HWY_NOINLINE HWY_FLATTEN void attend_to_chunk(const CachedHead& head, const Chun
     for (int p = 0; p < chunk.size; ++p) {
       HWY_UNROLL(4)
       for (int v = 0; v < kSums; ++v) {
-        const Floats value = load_floats(head.values + chunk.rows[p] + i + v * kLanes);
+        const Floats value = load_floats(chunk.values[p] + i + v * kLanes);
         for (int q = 0; q < kCount; ++q) sums[q][v] = hn::MulAdd(value, splat(weights[q][p]), sums[q][v]);
       }
     }
@@ -102,6 +104,34 @@ HWY_NOINLINE HWY_FLATTEN void attend_to_chunk(const CachedHead& head, const Chun
       for (int v = 0; v < kSums; ++v) hn::StoreU(sums[q][v], kF32, out[q].sum + i + v * kLanes);
     }
   }
+}
+
+HWY_INLINE Chunk<Half> chunk_in_place(const CachedHead& head, const Visible& visible, int first, int size) {
+  Chunk<Half> chunk{size, head.width, {}, {}};
+  for (int i = 0; i < kChunkSize; ++i) {
+    const int position = visible[first + std::min(i, size - 1)];
+    chunk.keys[i] = reinterpret_cast<const Half*>(head.key(position));
+    chunk.values[i] = reinterpret_cast<const Half*>(head.value(position));
+  }
+  return chunk;
+}
+
+struct alignas(kLineBytes) WideRows {
+  std::array<std::array<float, kMaxHeadWidth + QueryBlock::kPadding>, kChunkSize> keys, values;
+};
+
+HWY_INLINE Chunk<float> widened_chunk(const CachedHead& head, const Visible& visible, int first, int size,
+                                      WideRows& rows) {
+  Chunk<float> chunk{size, head.width, {}, {}};
+  for (int i = 0; i < size; ++i) {
+    widen_row(head, head.key(visible[first + i]), rows.keys[i].data());
+    widen_row(head, head.value(visible[first + i]), rows.values[i].data());
+  }
+  for (int i = 0; i < kChunkSize; ++i) {
+    chunk.keys[i] = rows.keys[std::min(i, size - 1)].data();
+    chunk.values[i] = rows.values[std::min(i, size - 1)].data();
+  }
+  return chunk;
 }
 
 void attend_by_rows(const CachedHead& head, const float* queries, int num_queries, const Visible& visible, int begin,
@@ -112,13 +142,19 @@ void attend_by_rows(const CachedHead& head, const float* queries, int num_querie
     out[q].best = hwy::LowestValue<float>();
     out[q].total = 0;
   }
-  for (; begin < end; begin += kChunkSize) {
-    Chunk chunk;
-    chunk.size = std::min(kChunkSize, end - begin);
-    for (int i = 0; i < kChunkSize; ++i) chunk.rows[i] = visible[std::min(begin + i, end - 1)] * width;
+  const auto attend = [&](const auto& chunk) HWY_ATTR {
     for_groups<kQueries>(0, num_queries, [&]<int kCount>(int first) HWY_ATTR {
-      attend_to_chunk<kCount>(head, chunk, queries + first * width, out + first);
+      attend_to_chunk<kCount>(chunk, queries + first * width, out + first);
     });
+  };
+  for (; begin < end; begin += kChunkSize) {
+    const int size = std::min(kChunkSize, end - begin);
+    if (head.type == Type::kF16) {
+      attend(chunk_in_place(head, visible, begin, size));
+    } else {
+      WideRows rows;
+      attend(widened_chunk(head, visible, begin, size, rows));
+    }
   }
 }
 

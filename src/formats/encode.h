@@ -5,10 +5,10 @@
 
 #include "basalt/type.h"
 
-namespace basalt::hub {
+namespace basalt {
 
 // Rounds to Q8_0, F16, BF16 or F32, with ggml's bits. Returns false if a value is not finite, or too large for the
-// type.
-[[nodiscard]] bool encode(Type type, std::span<const float> values, std::byte* out);
+// type; it then decodes to something that is not finite.
+bool encode(Type type, std::span<const float> values, std::byte* out);
 
-}  // namespace basalt::hub
+}  // namespace basalt

@@ -1,4 +1,4 @@
-#include "hub/import/encode.h"
+#include "formats/encode.h"
 
 #include <algorithm>
 #include <bit>
@@ -8,7 +8,7 @@
 #include "formats/floats.h"
 #include "formats/q8_0.h"
 
-namespace basalt::hub {
+namespace basalt {
 namespace {
 
 constexpr float kLargestHalf = 65504;
@@ -35,19 +35,21 @@ bool encode_floats(std::span<const float> values, float limit, std::byte* out) {
 bool encode_q8_0(std::span<const float> values, std::byte* out) {
   constexpr size_t kBlockSize = formats::Q8_0::kCoding.block_size;
   constexpr float kUnderHalf = 0x1.FFFFFEp-2F;  // Adding it and truncating rounds halves away from zero.
+  bool all_fit = true;
   for (size_t start = 0; start < values.size(); start += kBlockSize, out += sizeof(formats::Q8_0)) {
     const std::span<const float> weights = values.subspan(start, kBlockSize);
     const float scale = largest_magnitude(weights) / kLargestCode;
-    if (!(scale <= kLargestHalf)) return false;
+    const bool fits = scale <= kLargestHalf;
+    all_fit = all_fit && fits;
     const float inverse = std::isnormal(scale) ? 1 / scale : 0;
-    formats::Q8_0 block{Half::from(scale), {}};
+    formats::Q8_0 block{Half::from(fits ? scale : NAN), {}};
     for (size_t i = 0; i < kBlockSize; ++i) {
-      const float code = weights[i] * inverse;
+      const float code = fits ? weights[i] * inverse : 0;
       block.values[i] = static_cast<uint8_t>(static_cast<int32_t>(code + std::copysign(kUnderHalf, code)));
     }
     std::memcpy(out, &block, sizeof block);
   }
-  return true;
+  return all_fit;
 }
 
 }  // namespace
@@ -59,4 +61,4 @@ bool encode(Type type, std::span<const float> values, std::byte* out) {
   return encode_floats<formats::F32>(values, kLargestBFloat, out);
 }
 
-}  // namespace basalt::hub
+}  // namespace basalt
