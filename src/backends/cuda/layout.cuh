@@ -219,18 +219,20 @@ struct StepOf<Format> {
     if constexpr (kHasMin) dmin.words[octet / 2 % kFactors] |= uint32_t{unit.dmin.bits} << octet % 2 * 16;
   }
 
-  // Eight bytes that hold the integers times 2^kShift, negated if kNegated.
+  // Eight bytes that hold the integers times 2^kShift, negated if kNegated. Toggling their top bits is free.
+  template <uint32_t kToggle = 0>
   BASALT_DEVICE uint2 bytes(int octet, const Codebook& grid) const {
     if constexpr (kLinear) {
       const auto quad = [&](int i) { return main.template quad<8 - kMainBits>(i) | rest.template quad<kShift>(i); };
-      return {quad(2 * octet), quad(2 * octet + 1)};
+      return {quad(2 * octet) ^ kToggle, quad(2 * octet + 1) ^ kToggle};
     } else if constexpr (kCodes == Codes::kLevels) {
       const uint32_t codes = main.words[octet];
       const uint32_t within_half = codes & 0x77777777;
       const uint32_t which_half = (codes >> 1 & 0x44444444) | 0x32103210;
       const auto quad = [&](int shift) {
-        return permute(permute(kLevels<0>, kLevels<4>, within_half >> shift),
-                       permute(kLevels<8>, kLevels<12>, within_half >> shift), which_half >> shift);
+        return permute(permute(in_register(kLevels<0> ^ kToggle), kLevels<4> ^ kToggle, within_half >> shift),
+                       permute(in_register(kLevels<8> ^ kToggle), kLevels<12> ^ kToggle, within_half >> shift),
+                       which_half >> shift);
       };
       return {quad(0), quad(16)};
     } else if constexpr (kWidth == 8) {
@@ -241,13 +243,14 @@ struct StepOf<Format> {
       } else {
         selectors |= (octet < 2 ? signs.words[0] << (2 - octet) : signs.words[0] >> (octet - 2)) & kOtherLevels;
       }
-      return {permute(grid.levels.x, grid.levels.y, selectors), permute(grid.levels.x, grid.levels.y, selectors >> 16)};
+      const uint2 levels = {in_register(grid.levels.x ^ kToggle), grid.levels.y ^ kToggle};
+      return {permute(levels.x, levels.y, selectors), permute(levels.x, levels.y, selectors >> 16)};
     } else {
       // -x is ~x + 1, and no magnitude is zero, so no carry leaves its byte. A mask of 0xFF times -0x01010101 is
       // that 1.
       const auto quad = [&](int i) {
         const uint32_t negative = permute(signs.words[0] << (7 - i), 0, 0xBA98);
-        return (grid.entries[index(i)] ^ negative) + negative * -kEachByte;
+        return (grid.entries[index(i)] ^ negative ^ kToggle) + negative * -kEachByte;
       };
       return {quad(2 * octet), quad(2 * octet + 1)};
     }
@@ -288,13 +291,12 @@ struct StepOf<Format> {
   BASALT_DEVICE Octet floats(int octet, int lane, const Codebook& grid) const {
     constexpr uint32_t kExponent = (150 - kShift) << 23;
     const float zero = __uint_as_float(kExponent | kFlip & 0xFF);
-    const uint2 integers = bytes(octet, grid);
+    const uint2 integers = bytes<kFlip>(octet, grid);
     const float2 map = affine(octet, lane);
     Octet result;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const float raised =
-          __uint_as_float(permute((i < 4 ? integers.x : integers.y) ^ kFlip, kExponent, 0x7650 + i % 4));
+      const float raised = __uint_as_float(permute(i < 4 ? integers.x : integers.y, kExponent, 0x7650 + i % 4));
       const float integer = kNegated ? zero - raised : raised - zero;
       result.at[i] = kHasMin ? fmaf(map.x, integer, map.y) : map.x * integer;
     }
@@ -305,19 +307,22 @@ struct StepOf<Format> {
   BASALT_DEVICE uint4 halves(int octet, int lane, const Codebook& grid) const {
     const int unit = octet / 2;
     // A scale times a power of two is exact, so each product is rounded once. Both rows are done together.
-    const auto of_row = [&](uint32_t factors, uint32_t bytes, float power) {
+    const auto of_row = [&](uint32_t factors, uint32_t bytes) {
       half2 rows = as_half2(factors);
-      if constexpr (kScales != Scales::kNone)
-        rows = __hmul2_rn(rows, as_halves<0, true>(bytes, unit) * __float2half2_rn(power));
-      if constexpr (kScales == Scales::kNone) rows = power < 0 ? -rows : rows;
+      if constexpr (kScales != Scales::kNone) {
+        constexpr bool kSignedScales = kScales == Scales::kBytes;
+        rows = __hmul2_rn(rows, as_halves<kCoding.exponent, kSignedScales>(bytes ^ kSignedScales * kTopBits, unit));
+      }
       return octet % 2 == 0 ? __low2half2(rows) : __high2half2(rows);
     };
-    const half2 slope = of_row(d.words[unit % kFactors], own_scales(lane), kNegated ? -kDFactor : kDFactor);
-    const uint2 integers = bytes(octet, grid);
+    static_assert(kCoding.exponent == 0 || (kScales != Scales::kNone && !kHasMin));
+    const half2 factor = of_row(d.words[unit % kFactors], own_scales(lane));
+    const half2 slope = kNegated ? -factor : factor;
+    const uint2 integers = bytes<kFlip>(octet, grid);
     const auto pair = [&](uint32_t quad, int which) {
       const half2 integer = as_halves<kShift, kSigned>(quad, which);
       if constexpr (kHasMin)
-        return bits_of(__hfma2(integer, slope, of_row(dmin.words[unit % kFactors], own_mins(lane), 1)));
+        return bits_of(__hfma2(integer, slope, of_row(dmin.words[unit % kFactors], own_mins(lane))));
       return bits_of(__hmul2_rn(integer, slope));
     };
     return {pair(integers.x, 0), pair(integers.x, 1), pair(integers.y, 0), pair(integers.y, 1)};
@@ -325,14 +330,15 @@ struct StepOf<Format> {
 
  private:
   static constexpr uint32_t kOtherLevels = 0x44444444;
-  static constexpr uint32_t kFlip = kSigned ? 0x80 * kEachByte : 0;
+  static constexpr uint32_t kTopBits = 0x80 * kEachByte;
+  static constexpr uint32_t kFlip = kSigned ? kTopBits : 0;
 
-  // The first or second pair of four bytes, divided by 2^kPlaces.
+  // The first or second pair of four bytes, divided by 2^kPlaces. Signed ones come with their top bits toggled.
   template <int kPlaces, bool kSignedBytes>
   BASALT_DEVICE static half2 as_halves(uint32_t bytes, int which) {
     constexpr uint32_t kExponent = (25 - kPlaces) << 10;
     constexpr uint32_t kSignBit = kSignedBytes ? 0x80 : 0;
-    return __hsub2_rn(as_half2(permute(bytes ^ kSignBit * kEachByte, kExponent, which == 0 ? 0x5150 : 0x5352)),
+    return __hsub2_rn(as_half2(permute(bytes, in_register(kExponent), which == 0 ? 0x5150 : 0x5352)),
                       as_half2((kExponent | kSignBit) * 0x10001));
   }
 

@@ -30,6 +30,8 @@ BASALT_DEVICE int warp_index() { return threadIdx.x / kWarpSize; }
 BASALT_DEVICE int uniform_warp_index() { return __shfl_sync(kAllLanes, warp_index(), 0); }
 // Likewise for a value that all lanes hold.
 BASALT_DEVICE int uniform(int value) { return __reduce_max_sync(kAllLanes, value); }
+// The same value, which the compiler then holds in a vector register instead of moving it into one before each use.
+BASALT_DEVICE uint32_t in_register(uint32_t value) { return value + threadIdx.z; }
 BASALT_DEVICE int num_warps() { return blockDim.x / kWarpSize; }
 
 BASALT_DEVICE std::byte* dynamic_shared() {

@@ -16,6 +16,11 @@ BASALT_DEVICE uint64_t describe(const std::byte* b) {
   return kSwizzle128 | kStrideOf8Columns | 1 << 16 | (shared_address(b) & 0x3FFFF) >> 4;
 }
 
+// Moves a descriptor on by some 16-byte chunks.
+BASALT_DEVICE uint64_t offset_by(uint64_t descriptor, uint32_t chunks) {
+  return (descriptor & ~uint64_t{0xFFFFFFFF}) | (static_cast<uint32_t>(descriptor) + chunks);
+}
+
 BASALT_DEVICE void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 BASALT_DEVICE void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
