@@ -20,8 +20,9 @@ using Buffer = std::shared_ptr<std::byte>;
 // A tensor of weights that a back end has loaded. The bytes of `source` outlive it.
 struct Matrix {
   TensorView source;
-  Buffer packed;         // In the back end's own layout; empty if it reads `source`.
-  bool widened = false;  // That layout is a roomy one.
+  Buffer packed;            // In the back end's own layout; empty if it reads `source`.
+  bool widened = false;     // That layout is a roomy one.
+  int64_t stride_rows = 0;  // Of mapped experts that have other rows between them: from one to the next in `source`.
 };
 
 enum class Phase : uint8_t {
