@@ -47,10 +47,10 @@ class Context {
   // A number that is known only when the program runs; 0 in a rehearsal.
   int read(const int32_t* number) const { return rehearsing() ? 0 : *number; }
 
-  // Calls `body(begin, end, thread)` on ranges that cover [0, count).
+  // Calls `body(begin, end, thread)` on ranges that cover [0, count), and cross no multiple of `period`.
   template <class Body>
-  void for_ranges(int count, const Body& body) {
-    if (!rehearsing()) pool_.for_ranges(count, body);
+  void for_ranges(int count, const Body& body, int period = INT_MAX) {
+    if (!rehearsing()) pool_.for_ranges(count, body, period);
   }
 
   // Calls `body(item, thread)` for each item. A loop over few values in all is not worth sharing.

@@ -7,6 +7,7 @@
 #include <system_error>
 
 #include "base/fail.h"
+#include "base/portable.h"
 
 namespace basalt::cpu {
 namespace {
@@ -33,7 +34,7 @@ bool poll(microseconds limit, void (*relax)(), const Ready& ready) {
 
 }  // namespace
 
-Pool::Pool(int num_threads) : num_threads_(num_threads) {
+Pool::Pool(int num_threads) : num_threads_(num_threads), shares_(num_threads) {
   try {
     for (int thread = 1; thread < num_threads; ++thread) workers_.emplace_back(&Pool::serve, this, thread);
   } catch (const std::system_error& error) {
@@ -55,11 +56,19 @@ void Pool::wake_workers() {
   alarm_.notify_all();
 }
 
-void Pool::run(int count, const void* body, Call call) {
-  body_ = body;
-  call_ = call;
+void Pool::run(int count, int period, const void* body, Call call) {
   num_unfinished_.store(count, std::memory_order_relaxed);
-  unclaimed_ = Range{0, count};
+  const auto start_of = [&](int64_t thread) { return static_cast<int32_t>(ceil_div(count * thread, num_threads_)); };
+  // The lines are requested together, since stores would wait for them one by one.
+  for (Share& share : shares_) __builtin_prefetch(&share, 1);
+  for (int thread = 0; Share& share : shares_) {
+    share.body = body;
+    share.call = call;
+    share.period.store(period, std::memory_order_relaxed);
+    share.unclaimed.store({start_of(thread), start_of(thread + 1)}, std::memory_order_release);
+    ++thread;
+  }
+  std::atomic_thread_fence(std::memory_order_seq_cst);
   if (num_sleeping_ > 0) wake_workers();
 
   take_part(0);
@@ -69,23 +78,36 @@ void Pool::run(int count, const void* body, Call call) {
   caller_sleeps_ = false;
 }
 
+// A worker that finds its own share refilled has been overtaken by the next loop, and starts again.
 void Pool::take_part(int thread) {
+  work_on(thread, thread);
+  for (const Share& share : shares_) hwy::Prefetch(&share);
+  for (int i = 1; i < num_threads_ && shares_[thread].unclaimed.load().empty(); ++i) {
+    work_on((thread + i) % num_threads_, thread);
+  }
+}
+
+void Pool::work_on(int owner, int thread) {
+  Share& share = shares_[owner];
   int num_done = 0;
-  for (Range rest = unclaimed_; rest.begin < rest.end;) {
-    const int end = rest.begin + std::max(1, (rest.end - rest.begin) / (2 * num_threads_));
-    if (!unclaimed_.compare_exchange_weak(rest, {end, rest.end})) continue;
-    call_(body_, rest.begin, end, thread);
-    num_done += end - rest.begin;
-    rest = unclaimed_;
+  for (Range rest = share.unclaimed; !rest.empty();) {
+    const int size = rest.end - rest.begin;
+    const int period = share.period.load(std::memory_order_relaxed);
+    const int split = owner == thread ? rest.begin + std::min(ceil_div(size, 2), period - rest.begin % period)
+                                      : rest.end - std::min(ceil_div(size, 4), (rest.end - 1) % period + 1);
+    Range claimed = {rest.begin, split};
+    Range left = {split, rest.end};
+    if (owner != thread) std::swap(claimed, left);
+    if (!share.unclaimed.compare_exchange_weak(rest, left)) continue;
+    share.call(share.body, claimed.begin, claimed.end, thread);
+    num_done += claimed.end - claimed.begin;
+    rest = share.unclaimed;
   }
   if (num_done > 0 && num_unfinished_.fetch_sub(num_done) == num_done && caller_sleeps_) num_unfinished_.notify_one();
 }
 
 void Pool::serve(int thread) {
-  const auto wanted = [&] {
-    const Range rest = unclaimed_;
-    return rest.begin < rest.end || stopping_;
-  };
+  const auto wanted = [&] { return !shares_[thread].unclaimed.load().empty() || stopping_; };
   while (!stopping_) {
     take_part(thread);
     if (poll(kWorkerSpin, hwy::Pause, wanted) || poll(kWorkerYield, std::this_thread::yield, wanted)) continue;
