@@ -5,7 +5,7 @@ basalt_library(cpu
   SOURCES
     attention.cpp cpu_backend.cpp delta_rule.cpp feed_forward.cpp instruction_set.cpp layout.cpp linear.cpp pool.cpp
     sample.cpp select_blocks.cpp streams.cpp
-    kernels/activations.cpp kernels/float_product.cpp levels.cpp kernels/quantized_product.cpp
+    levels.cpp kernels/activations.cpp kernels/amx_product.cpp kernels/float_product.cpp kernels/quantized_product.cpp
     kernels/ranking.cpp kernels/recurrence.cpp kernels/softmax_lanes.cpp kernels/softmax_rows.cpp kernels/vectors.cpp
   PUBLIC basalt_ops
   PRIVATE basalt_host hwy::hwy Threads::Threads)

@@ -54,17 +54,17 @@ class CpuBackend final : public HostBackend {
   }
 
   size_t matrix_bytes(const TensorView& tensor, Use use) const override {
-    return use == Use::kLookup ? 0 : num_tiles(tensor) * cpu::tile_bytes(tensor, use == Use::kRoomyProduct);
+    return !is_packed(use) ? 0 : num_tiles(tensor) * cpu::tile_bytes(tensor, use == Use::kRoomyProduct);
   }
 
   Matrix load(const TensorView& tensor, Use use) override {
-    if (use == Use::kLookup) return {tensor, nullptr};
+    if (!is_packed(use)) return {tensor, nullptr};
     if (num_tiles(tensor) * cpu::kTileRows > INT32_MAX)
       fail("a tensor has too many rows: {}", tensor.rows * tensor.count);
     const bool widen = use == Use::kRoomyProduct;
     Buffer tiles = weights_.allocate(matrix_bytes(tensor, use));
     workspace_.pool.for_ranges(static_cast<int>(num_tiles(tensor)), [&](int begin, int end, int /*thread*/) {
-      cpu::pack_tiles(tensor, widen, begin, end, tiles.get());
+      cpu::pack_tiles(tensor, widen, begin, end, tiles.get() + begin * cpu::tile_bytes(tensor, widen));
     });
     return {tensor, std::move(tiles), widen};
   }
@@ -73,13 +73,14 @@ class CpuBackend final : public HostBackend {
     auto program = std::make_unique<CpuProgram>(workspace_, step, std::move(operations));
     const size_t scratch_bytes = program->run_in(nullptr);
     if (scratch_bytes > workspace_.scratch_bytes) {
-      workspace_.scratch = allocate(scratch_bytes);
+      workspace_.scratch = map_huge_pages(scratch_bytes);
       workspace_.scratch_bytes = scratch_bytes;
     }
     return program;
   }
 
  private:
+  static bool is_packed(Use use) { return use != Use::kLookup && use != Use::kMapped; }
   static size_t num_tiles(const TensorView& tensor) { return ceil_div(tensor.rows, cpu::kTileRows) * tensor.count; }
 
   std::string_view instruction_set_;

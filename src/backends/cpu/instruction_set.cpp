@@ -3,17 +3,52 @@
 #include <hwy/highway.h>
 #include <hwy/targets.h>
 
+#include <array>
 #include <cstdlib>
 #include <string>
 
 #include "base/fail.h"
 
+#if HWY_ARCH_X86_64 && HWY_OS_LINUX
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 namespace basalt::cpu {
 namespace {
 
-const std::vector<int64_t>& targets() {
-  static const std::vector<int64_t> kTargets = hwy::SupportedAndGeneratedTargets();
-  return kTargets;
+constexpr std::string_view kAmx = "AMX";
+
+// Linux lends the matrix registers only to a process that asks for them.
+bool obtain_amx() {
+#if HWY_ARCH_X86_64 && HWY_OS_LINUX
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  std::array<unsigned, 4> words = {};
+  auto& [eax, ebx, ecx, edx] = words;
+  __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx);
+  return (edx & bit_AMX_BF16) != 0 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
+struct InstructionSet {
+  std::string_view name;
+  int64_t target;
+};
+
+const std::vector<InstructionSet>& available() {
+  static const std::vector<InstructionSet> kSets = [] {
+    std::vector<InstructionSet> sets;
+    for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
+      if (target == HWY_AVX3_DL && obtain_amx()) sets.push_back({kAmx, target});
+      sets.push_back({hwy::TargetName(target), target});
+    }
+    return sets;
+  }();
+  return kSets;
 }
 
 std::string_view current;
@@ -22,22 +57,24 @@ std::string_view current;
 
 std::vector<std::string_view> instruction_sets() {
   std::vector<std::string_view> names;
-  for (const int64_t target : targets()) names.emplace_back(hwy::TargetName(target));
+  for (const InstructionSet& set : available()) names.push_back(set.name);
   return names;
 }
 
 void use_instruction_set(std::string_view name) {
   std::string known;
-  for (const int64_t target : targets()) {
-    if (name == hwy::TargetName(target)) {
-      hwy::GetChosenTarget().Update(target);
-      current = hwy::TargetName(target);
+  for (const InstructionSet& set : available()) {
+    if (name == set.name) {
+      hwy::GetChosenTarget().Update(set.target);
+      current = set.name;
       return;
     }
-    known += str(" {}", hwy::TargetName(target));
+    known += str(" {}", set.name);
   }
   fail("the instruction set '{}' is not available; this machine has:{}", name, known);
 }
+
+bool uses_amx() { return current == kAmx; }
 
 std::string_view current_instruction_set() {
   if (current.empty()) {

@@ -44,7 +44,7 @@ uint32_t spread_signs(uint32_t signs) {
   return word;
 }
 
-// Fills the places of one row in a zeroed block, which has the coding kCoding.
+// Fills the places of one row in a block of the coding kCoding, which is zero up to its codes.
 template <Quantized Format, Coding kCoding>
 class RowPacker {
  public:
@@ -147,6 +147,10 @@ template <Quantized Format, Coding kCoding>
                                                  std::byte* tile) {
   const Levels* levels = levels_of<Format>();
   for (size_t block = 0; block < num_blocks; ++block, tile += BlockLayout::of(kCoding).size) {
+    // Sixteen short rows are more streams than processors follow, so the next tile's are fetched as one.
+    const std::byte* ahead = source + (num_blocks + block) * kTileRows * sizeof(Format);
+    for (size_t i = 0; i < kTileRows * sizeof(Format); i += kLineBytes) __builtin_prefetch(ahead + i, 0, 2);
+    std::memset(tile, 0, num_rows < kTileRows ? BlockLayout::of(kCoding).size : BlockLayout::of(kCoding).codes);
     for (size_t row = 0; row < num_rows; ++row) {
       const Format& fields = reinterpret_cast<const Format*>(source)[row * num_blocks + block];
       RowPacker<Format, kCoding>(reinterpret_cast<uint8_t*>(tile), row, levels).pack(fields);
@@ -160,6 +164,7 @@ void pack_tile(const std::byte* source, size_t num_rows, size_t num_blocks, bool
     if (widen) return pack_blocks<Format, widened(Format::kCoding)>(source, num_rows, num_blocks, tile);
     pack_blocks<Format, Format::kCoding>(source, num_rows, num_blocks, tile);
   } else {
+    if (num_rows < kTileRows) std::memset(tile, 0, num_blocks * kTileRows * sizeof(Format));
     // Rows are often a power of two apart and share a cache set, so each is read a whole line at a time.
     for (size_t first = 0; first < num_blocks; first += kUnitSize) {
       for (size_t row = 0; row < num_rows; ++row) {
@@ -195,7 +200,8 @@ void pack_tiles(const TensorView& tensor, bool widen, int begin, int end, std::b
     for (int64_t tile = begin; tile < end; ++tile) {
       const int64_t first_row = tile % per_matrix * kTileRows;
       pack_tile<Format>(tensor.row(tile / per_matrix * tensor.rows + first_row),
-                        std::min<int64_t>(kTileRows, tensor.rows - first_row), num_blocks, widen, tiles + tile * size);
+                        std::min<int64_t>(kTileRows, tensor.rows - first_row), num_blocks, widen,
+                        tiles + (tile - begin) * size);
     }
   });
 }

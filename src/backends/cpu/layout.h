@@ -109,7 +109,7 @@ size_t tile_bytes(const TensorView& tensor, bool widen);
 
 inline int tiles_per_matrix(const TensorView& tensor) { return static_cast<int>(ceil_div(tensor.rows, kTileRows)); }
 
-// Packs the tiles [begin, end), numbered through all the matrices, into their places in `tiles`, which is zeroed.
+// Packs the tiles [begin, end), numbered through all the matrices, into `tiles`.
 void pack_tiles(const TensorView& tensor, bool widen, int begin, int end, std::byte* tiles);
 
 }  // namespace basalt::cpu

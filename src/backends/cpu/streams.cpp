@@ -13,13 +13,13 @@ void execute(Context& context, const Step& step, const MixStreams& op) {
   const int width = size / op.num_streams;
   const float share = 1 / static_cast<float>(op.num_streams);
 
-  const Activations normalized = take_activations(context, step.num_tokens, std::array{op.down, op.inject}, true);
+  const Activations normalized = take_activations(context, step, std::array{op.down, op.inject}, true);
   prepare(context, {op.residual, op.norm}, normalized, op.num_streams);
   auto* low = context.take<float>(num_tokens * rank);
   const std::array<Project::Target, 2> targets = {{{op.down, {low}}, {op.inject, {op.write_weights}}}};
   project(context, normalized, std::span(targets).first(op.inject != nullptr ? 2 : 1));
 
-  const Activations hidden = take_activations(context, step.num_tokens, std::array{op.up});
+  const Activations hidden = take_activations(context, step, std::array{op.up});
   context.for_each(step.num_tokens, rank, [&](int t, int /*thread*/) {
     float* values = low + ptrdiff_t{t} * rank;
     scale(share, values, rank, values);
@@ -32,7 +32,8 @@ void execute(Context& context, const Step& step, const MixStreams& op) {
 
   // A thread takes the same rows of every stream's gate, so that it can sum them.
   constexpr int kRows = 4 * kTileRows;
-  const auto scratch = context.take_per_thread<float>(size_t{kBatchTokens} * kRows);
+  const auto results = context.take_per_thread<float>(size_t{kBatchTokens} * kRows);
+  const auto scratch = take_scratch(context, hidden, {});
   const int num_strips = width / kRows;
   context.for_each(
       ceil_div(step.num_tokens, kBatchTokens) * num_strips, int64_t{kRows} * rank, [&](int item, int thread) {
@@ -40,11 +41,12 @@ void execute(Context& context, const Step& step, const MixStreams& op) {
         const Tokens tokens{first_token, std::min(kBatchTokens, step.num_tokens - first_token)};
         const int first = item % num_strips * kRows;
         for (int row = first; row < size; row += width) {
-          multiply({op.up, row, kRows}, hidden, tokens, scratch[thread], kRows);
+          multiply({op.up, row, kRows}, hidden, tokens, results[thread], kRows, scratch[thread]);
           for (int i = 0; i < tokens.count; ++i) {
-            float* gates = scratch[thread] + ptrdiff_t{i} * kRows;
-            gate_by_sigmoid(gates, normalized.values + ptrdiff_t{tokens[i]} * size + row, kRows, gates);
-            (row == first ? scale : add_scaled)(share, gates, kRows, op.out + ptrdiff_t{tokens[i]} * width + first);
+            float* gates = results[thread] + ptrdiff_t{i} * kRows;
+            gate_by_sigmoid(gates, normalized.values + ptrdiff_t{first_token + i} * size + row, kRows, gates);
+            (row == first ? scale : add_scaled)(share, gates, kRows,
+                                                op.out + ptrdiff_t{first_token + i} * width + first);
           }
         }
       });

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <bit>
+#include <cstring>
 
 #include "backends/cpu/kernels/product.h"
 
@@ -69,6 +70,24 @@ void quantize(const Activations& to, int token, int column, const float* from, i
   }
 }
 
+// Stores the nearest finite bfloat16, and returns what is left of `x`.
+HWY_INLINE Floats store_rounded(Floats x, BFloat* to) {
+  const auto has_room = hn::RebindMask(kU32, hn::Abs(x) < splat(0x1.FEp127F));
+  const Words bits = hn::ShiftRight<16>(hn::BitCast(kU32, x) + hn::IfThenElseZero(has_room, hn::Set(kU32, 0x8000)));
+  hn::StoreU(hn::TruncateTo(kNarrow<uint16_t>, bits), kNarrow<uint16_t>, &to->bits);
+  return x - hn::BitCast(kF32, hn::ShiftLeft<16>(bits));
+}
+
+void round_units(const Activations& to, int token, int column, const float* from, int count) {
+  const int num_units = to.width / kUnitSize;
+  for (int unit = column / kUnitSize; unit < (column + count) / kUnitSize; ++unit, from += kUnitSize) {
+    for (int i = 0; i < kUnitSize; i += kLanes) {
+      const Floats remainder = store_rounded(load_floats(from + i), to.rounded_unit(unit, token) + i);
+      if (to.num_rounded_units > num_units) store_rounded(remainder, to.rounded_unit(num_units + unit, token) + i);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace basalt::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -78,8 +97,26 @@ namespace basalt::cpu {
 
 void Activations::set(int token, int column, const float* from, int count) const {
   if (values != nullptr) std::copy_n(from, count, values + ptrdiff_t{token} * width + column);
-  if (segments == nullptr) return;
-  HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(quantize)(*this, token, column, from, count);
+  if (segments != nullptr) {
+    HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(quantize)(*this, token, column, from, count);
+  }
+  if (rounded != nullptr) {
+    HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(round_units)(*this, token, column, from, count);
+  }
+}
+
+void Activations::gather(const Activations& from, const int32_t* tokens) const {
+  for (ptrdiff_t t = 0; t < num_tokens && values != nullptr; ++t) {
+    std::copy_n(from.values + ptrdiff_t{tokens[t]} * width, width, values + t * width);
+  }
+  for (ptrdiff_t i = 0; i < num_segments() && segments != nullptr; ++i) {
+    for (int t = 0; t < num_tokens; ++t) segments[i * num_tokens + t] = from.segments[i * from.num_tokens + tokens[t]];
+  }
+  for (int unit = 0; unit < num_rounded_units; ++unit) {
+    for (int t = 0; t < num_tokens; ++t) {
+      std::memcpy(rounded_unit(unit, t), from.rounded_unit(unit, tokens[t]), kUnitSize * sizeof(BFloat));
+    }
+  }
 }
 
 }  // namespace basalt::cpu

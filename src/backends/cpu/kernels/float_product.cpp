@@ -10,38 +10,53 @@ HWY_BEFORE_NAMESPACE();
 namespace basalt::cpu::HWY_NAMESPACE {
 namespace {
 
-// Every result is one chain of multiply-adds over the columns. For one token, two tiles go together, to have enough
-// chains to hide the latency of an addition; and memory serves two streams faster than one.
-template <int kTokens, int kTiles, class Weight>
-HWY_NOINLINE HWY_FLATTEN void multiply_tiles(const Product& product, ptrdiff_t first_tile, int first_token) {
-  const ptrdiff_t width = product.input.width;
-  const Weight* tiles = reinterpret_cast<const Weight*>(product.tiles) + first_tile * kTileRows * width;
-  std::array<const float*, kTokens> x;
-  for (int t = 0; t < kTokens; ++t) x[t] = product.input.values + product.tokens[first_token + t] * width;
+// A strip is a tile, or a part of the columns of a wide one, so that even one tile is several runs of memory. A result
+// is the sum of its strips, each one chain of multiply-adds.
+constexpr int strips_per_tile(int width) { return width >= 1024 ? kMostRuns : 1; }
 
-  std::array<Registers<Floats, kTokens>, kTiles> sums{};
-  for (auto& of_tile : sums) clear(of_tile);
+template <int kTokens, int kStrips, class Weight>
+HWY_NOINLINE HWY_FLATTEN void multiply_strips(const Product& product, int first_strip, int first_token) {
+  const int per_tile = strips_per_tile(product.input.width);
+  const ptrdiff_t width = product.input.width / per_tile;
+  const Weight* strips = reinterpret_cast<const Weight*>(product.tiles) + first_strip * width * kTileRows;
+  std::array<const float*, kTokens> x;
+  for (ptrdiff_t t = 0; t < kTokens; ++t) {
+    x[t] = product.input.values + (product.tokens.first + first_token + t) * product.input.width;
+  }
+  std::array<ptrdiff_t, kStrips> starts;
+  for (int strip = 0; strip < kStrips; ++strip) starts[strip] = (first_strip + strip) % per_tile * width;
+
+  std::array<Registers<Floats, kTokens>, kStrips> sums{};
+  for (auto& of_strip : sums) clear(of_strip);
   for (ptrdiff_t column = 0; column < width; column += 2) {
-    for (int tile = 0; tile < kTiles; ++tile) {
-      const Weight* weights = tiles + (tile * width + column) * kTileRows;
-      prefetch(weights, kTiles == 1 ? kPrefetchBytes : kPrefetchBytes / 8, 2 * sizeof(Weight) * kTileRows);
-      add_column<kTokens>(weights, x, column, sums[tile]);
-      add_column<kTokens>(weights + kTileRows, x, column + 1, sums[tile]);
+    HWY_UNROLL(4)
+    for (int strip = 0; strip < kStrips; ++strip) {
+      const Weight* weights = strips + (strip * width + column) * kTileRows;
+      prefetch<2>(weights, kPrefetchBytes / kStrips, 2 * sizeof(Weight) * kTileRows);
+      add_column<kTokens>(weights, x, starts[strip] + column, sums[strip]);
+      add_column<kTokens>(weights + kTileRows, x, starts[strip] + column + 1, sums[strip]);
     }
   }
-  float* out = product.out + first_token * product.out_stride + first_tile * kTileRows;
-  for (ptrdiff_t tile = 0; tile < kTiles; ++tile) store_rows(sums[tile], out + tile * kTileRows, product.out_stride);
+  HWY_UNROLL(4)
+  for (int strip = 0; strip < kStrips; ++strip) {
+    float* out = product.out + first_token * product.out_stride + (first_strip + strip) / per_tile * kTileRows;
+    add_results(sums[strip], starts[strip] == 0, out, product.out_stride);
+  }
 }
 
+// Few tokens leave registers for several strips at once.
 template <class Weight>
 void multiply_weights(const Product& product) {
-  if (product.tokens.count == 1) {
-    return for_groups<2>(0, product.num_tiles,
-                         [&]<int kTiles>(int tile) HWY_ATTR { multiply_tiles<1, kTiles, Weight>(product, tile, 0); });
-  }
-  for (int tile = 0; tile < product.num_tiles; ++tile) {
+  const int num_strips = product.num_tiles * strips_per_tile(product.input.width);
+  const auto multiply = [&]<int kTokens>(int token, int strip, int end) HWY_ATTR {
+    constexpr int kStrips = std::clamp(kFloatSums / (kTokens * kTileVectors), 1, kMostRuns);
+    for (; strip + kStrips <= end; strip += kStrips) multiply_strips<kTokens, kStrips, Weight>(product, strip, token);
+    for (; strip < end; ++strip) multiply_strips<kTokens, 1, Weight>(product, strip, token);
+  };
+  const int step = product.tokens.count <= kFloatRows ? num_strips : 1;
+  for (int strip = 0; strip < num_strips; strip += step) {
     for_groups<kFloatRows>(0, product.tokens.count, [&]<int kTokens>(int token) HWY_ATTR {
-      multiply_tiles<kTokens, 1, Weight>(product, tile, token);
+      multiply.template operator()<kTokens>(token, strip, strip + step);
     });
   }
 }

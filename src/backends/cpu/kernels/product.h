@@ -30,6 +30,12 @@ struct alignas(64) Segment {
   }
 };
 
+// `count` tokens of Activations, from `first` on.
+struct Tokens {
+  int first = 0;
+  int count = 0;
+};
+
 // The input of products, in the forms that their matrices need.
 struct Activations {
   int num_tokens = 0;
@@ -37,25 +43,30 @@ struct Activations {
   float* values = nullptr;      // [token][width], for float matrices.
   Segment* segments = nullptr;  // [segment][token], for quantized ones.
 
+  // For AMX, in place of both: [unit][token and padding][value]. For float matrices as many units again follow, with
+  // what the rounding left over.
+  BFloat* rounded = nullptr;
+  int num_rounded_units = 0;
+
+  int num_segments() const { return ceil_div(width, kSegmentSize); }
+  ptrdiff_t rounded_stride() const { return ptrdiff_t{kUnitSize} * (num_tokens + kTileRows); }
+  BFloat* rounded_unit(int unit, ptrdiff_t token) const {
+    return rounded + unit * rounded_stride() + token * kUnitSize;
+  }
+
   // Sets `count` values of a token from `column` on. Both are multiples of the unit.
   void set(int token, int column, const float* from, int count) const;
+
+  // Sets every token to the one of `from` that `tokens` names.
+  void gather(const Activations& from, const int32_t* tokens) const;
 };
 
-// Some tokens of Activations: `count` from `first` on, or those that `list` names there.
-struct Tokens {
-  int first = 0;
-  int count = 0;
-  const int32_t* list = nullptr;
-
-  int operator[](int index) const { return list != nullptr ? list[first + index] : first + index; }
-};
-
-// out[i][row] = that row of the tiles times tokens[i], for whole tiles. With quantized weights the bits are those of
-// ops/arithmetic.h; with floats, they do not depend on the other tokens.
+// out[i][row] = that row of the tiles times token i of `tokens`, for whole tiles.
 struct Product {
   Type type = Type::kF32;
   bool widened = false;
   const std::byte* tiles = nullptr;
+  ptrdiff_t tile_bytes = 0;
   int num_tiles = 0;
   Activations input;
   Tokens tokens;
@@ -63,7 +74,16 @@ struct Product {
   ptrdiff_t out_stride = 0;
 };
 
+// The bits are those of ops/arithmetic.h.
 void multiply_quantized(const Product& product);
+
+// The bits do not depend on the other tokens.
 void multiply_floats(const Product& product);
+
+// Any format, on AMX, which takes tiles by panels. Quantized weights and their activations are rounded to bfloat16. For
+// float weights each is the sum of two such numbers. The scratch memory has `panel_bytes`.
+inline constexpr int kPanelTiles = 2;
+constexpr size_t panel_bytes(size_t width) { return 2 * width * kPanelTiles * kTileRows * sizeof(BFloat); }
+void multiply_rounded(const Product& product, std::byte* scratch);
 
 }  // namespace basalt::cpu

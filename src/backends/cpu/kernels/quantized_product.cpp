@@ -18,12 +18,9 @@ namespace {
 constexpr int kUnpackedTokens = 8 / kTileVectors;
 constexpr int kPackedTokens = HWY_NATIVE_FMA ? std::min(4, kUnpackedTokens) : 1;
 
-template <int kTokens>
-using Inputs = std::array<const Segment*, size_t{kTokens}>;
-
 // sums += float(unit . activations) * their scale, for the unit `unit` of its block and `x_unit` of its segment.
 template <int kTokens, class Blocks>
-HWY_INLINE void add_unit(const Blocks& weights, int unit, const Inputs<kTokens>& x, ptrdiff_t x_unit,
+HWY_INLINE void add_unit(const Blocks& weights, int unit, const Segment* x, ptrdiff_t x_unit,
                          Registers<Floats, kTokens>& sums) {
   constexpr Shape kShape = Blocks::kShape;
   using UnitDot = Dot<kShape>;
@@ -46,43 +43,43 @@ HWY_INLINE void add_unit(const Blocks& weights, int unit, const Inputs<kTokens>&
     HWY_UNROLL(8)
     for (int t = 0; t < kTokens; ++t) {
       int32_t word = 0;
-      std::memcpy(&word, &x[t]->values[kUnitSize * x_unit + kQuadSize * quad], sizeof word);
-      if (quad % kShape.chain == 0) chains[t].fill(UnitDot::start(*x[t], x_unit, part));
+      std::memcpy(&word, &x[t].values[kUnitSize * x_unit + kQuadSize * quad], sizeof word);
+      if (quad % kShape.chain == 0) chains[t].fill(UnitDot::start(x[t], x_unit, part));
       UnitDot::add(chains[t], quads, hn::BitCast(kI8, hn::Set(kI32, word)));
       for (int v = 0; v < kTileVectors && (quad + 1) % kShape.chain == 0; ++v) {
         const auto scale = weights.scale(unit, quad * kShape.scales_per_unit / kQuadsPerUnit, v);
-        totals[t][v] = UnitDot::finish(chains[t][v], scale, totals[t][v], *x[t], x_unit, part);
+        totals[t][v] = UnitDot::finish(chains[t][v], scale, totals[t][v], x[t], x_unit, part);
       }
     }
   }
   HWY_UNROLL(8)
   for (int t = 0; t < kTokens; ++t) {
     for (int v = 0; v < kTileVectors; ++v) {
-      sums[t][v] = fused(UnitDot::to_floats(totals[t][v]), splat(x[t]->scales[x_unit]), sums[t][v]);
+      sums[t][v] = fused(UnitDot::to_floats(totals[t][v]), splat(x[t].scales[x_unit]), sums[t][v]);
     }
   }
 }
 
 // The same for the unit's mins. Floats hold their products with sums of activations exactly.
 template <int kTokens, class Blocks>
-HWY_INLINE void add_mins(const Blocks& weights, int unit, const Inputs<kTokens>& x, ptrdiff_t x_unit,
+HWY_INLINE void add_mins(const Blocks& weights, int unit, const Segment* x, ptrdiff_t x_unit,
                          Registers<Floats, kTokens>& sums) {
   constexpr int kParts = Blocks::kShape.scales_per_unit;
   HWY_UNROLL(8)
   for (int t = 0; t < kTokens; ++t) {
-    const float* x_sums = &x[t]->sums[Segment::sum_index(std::max(kParts, 1), x_unit, 0)];
+    const float* x_sums = &x[t].sums[Segment::sum_index(std::max(kParts, 1), x_unit, 0)];
     for (int v = 0; v < kTileVectors; ++v) {
       Floats total = splat(x_sums[0]);
       if (kParts > 0) total *= weights.min(unit, 0, v);
       if (kParts > 1) total = hn::MulAdd(splat(x_sums[1]), weights.min(unit, 1, v), total);
-      sums[t][v] = fused(total, splat(x[t]->scales[x_unit]), sums[t][v]);
+      sums[t][v] = fused(total, splat(x[t].scales[x_unit]), sums[t][v]);
     }
   }
 }
 
 // The loop over a segment of ops/arithmetic.h. It calls `on_unit` before each unit.
 template <int kTokens, class Blocks, class OnUnit>
-HWY_INLINE Registers<Floats, kTokens> multiply_segment(Blocks& weights, int num_columns, const Inputs<kTokens>& x,
+HWY_INLINE Registers<Floats, kTokens> multiply_segment(Blocks& weights, int num_columns, const Segment* x,
                                                        const OnUnit& on_unit) {
   constexpr int kUnits = Blocks::kShape.units_per_block;
   Registers<Floats, kTokens> sums{};
@@ -116,30 +113,12 @@ HWY_INLINE Registers<Floats, kTokens> multiply_segment(Blocks& weights, int num_
   return sums;
 }
 
-template <int kTokens>
-HWY_INLINE Inputs<kTokens> inputs_of(const Segment* segments, const Tokens& tokens, int first) {
-  Inputs<kTokens> x;
-  HWY_UNROLL(8)
-  for (int t = 0; t < kTokens; ++t) x[t] = segments + tokens[first + t];
-  return x;
+HWY_INLINE const Segment* segments_of(const Product& product, int column) {
+  return product.input.segments + ptrdiff_t{column} / kSegmentSize * product.input.num_tokens + product.tokens.first;
 }
-
-// Adds a segment's sums to the results of those before it.
-template <int kTokens>
-HWY_INLINE void add_results(Registers<Floats, kTokens> sums, bool is_first, float* out, ptrdiff_t stride) {
-  HWY_UNROLL(8)
-  for (int t = 0; t < kTokens; ++t) {
-    for (int v = 0; v < kTileVectors; ++v)
-      sums[t][v] += is_first ? hn::Zero(kF32) : load_floats(out + t * stride + v * kLanes);
-  }
-  store_rows(sums, out, stride);
-}
-
-// A core reads memory a third faster from several places at once than from one. So tiles are taken as up to kMostRuns
-// equal runs, which take turns by segments, while prefetches go round the runs unit by unit, a segment ahead.
-constexpr int kMostRuns = 4;
 
 // All tiles times the kTokens tokens from `first` on, which take the weights as they are decoded into registers.
+// Tiles are taken as equal runs, which take turns by segments, while prefetches go round them a segment ahead.
 template <Coding kCoding, int kTokens>
 HWY_NOINLINE HWY_FLATTEN void multiply_packed(const Product product, const Levels* levels, int first) {
   using Packed = PackedBlocks<kCoding>;
@@ -150,29 +129,21 @@ HWY_NOINLINE HWY_FLATTEN void multiply_packed(const Product product, const Level
   for (int begin = 0; begin < product.num_tiles;) {
     const int num_runs = std::min(kMostRuns, product.num_tiles - begin);
     const int run_tiles = (product.num_tiles - begin) / num_runs;
-    const ptrdiff_t run_bytes = run_tiles * Packed::bytes_of(width);
-    const std::byte* ahead = product.tiles + begin * Packed::bytes_of(width);
-    int turn = 0;
-    const auto prefetch_unit = [&]() HWY_ATTR {
-      prefetch(ahead, turn * run_bytes, Packed::kUnitBytes);
-      if (++turn < num_runs) return;
-      turn = 0;
-      ahead += Packed::kUnitBytes;
-    };
+    ReadAhead ahead(product.tiles + begin * product.tile_bytes, num_runs, run_tiles * product.tile_bytes);
+    const auto prefetch_unit = [&]() HWY_ATTR { ahead.advance<Packed::kUnitBytes>(); };
     HWY_UNROLL(1)
     for (int i = 0; i < num_runs * kUnitsPerSegment; ++i) prefetch_unit();
 
     const int end = begin + num_runs * run_tiles;
     for (int step = begin; step < begin + run_tiles; ++step) {
-      Inputs<kTokens> x = inputs_of<kTokens>(product.input.segments, product.tokens, first);
       for (int column = 0; column < width; column += kSegmentSize) {
+        const Segment* x = segments_of(product, column) + first;
         for (int tile = step; tile < end; tile += run_tiles) {
-          weights.seek(product.tiles + tile * Packed::bytes_of(width) + Packed::bytes_of(column));
+          weights.seek(product.tiles + tile * product.tile_bytes + Packed::bytes_of(column));
           const auto sums =
               multiply_segment<kTokens>(weights, std::min(width - column, kSegmentSize), x, prefetch_unit);
-          add_results<kTokens>(sums, column == 0, out + tile * kTileRows, product.out_stride);
+          add_results(sums, column == 0, out + tile * kTileRows, product.out_stride);
         }
-        for (const Segment*& segment : x) segment += product.input.num_tokens;
       }
     }
     begin = end;
@@ -183,18 +154,16 @@ HWY_NOINLINE HWY_FLATTEN void multiply_packed(const Product product, const Level
 template <Shape kShape>
 HWY_NOINLINE HWY_FLATTEN void multiply_unpacked(const UnpackedSegment<kShape>& segment, int column,
                                                 const Product product) {
-  const Segment* segments = product.input.segments + ptrdiff_t{column} / kSegmentSize * product.input.num_tokens;
+  const Segment* segments = segments_of(product, column);
   const int num_columns = std::min(product.input.width - column, kSegmentSize);
   for (int first = 0; first < product.tokens.count; first += kUnpackedTokens) {
     // The next tokens' values and scales come from the second-level cache meanwhile.
     const bool is_last = first + kUnpackedTokens == product.tokens.count;
-    const auto next = is_last ? inputs_of<kUnpackedTokens>(segments + product.input.num_tokens, product.tokens, 0)
-                              : inputs_of<kUnpackedTokens>(segments, product.tokens, first + kUnpackedTokens);
-    for (const Segment* x : next) prefetch(x, 0, kSegmentSize + kLineBytes);
+    const Segment* next = segments + (is_last ? product.input.num_tokens : first + kUnpackedTokens);
+    for (int t = 0; t < kUnpackedTokens; ++t) prefetch(next + t, 0, kSegmentSize + kLineBytes);
     UnpackedBlocks<kShape> weights(segment);
-    const auto sums = multiply_segment<kUnpackedTokens>(
-        weights, num_columns, inputs_of<kUnpackedTokens>(segments, product.tokens, first), [] {});
-    add_results<kUnpackedTokens>(sums, column == 0, product.out + first * product.out_stride, product.out_stride);
+    const auto sums = multiply_segment<kUnpackedTokens>(weights, num_columns, segments + first, [] {});
+    add_results(sums, column == 0, product.out + first * product.out_stride, product.out_stride);
   }
 }
 
@@ -223,7 +192,7 @@ HWY_NOINLINE void multiply_coding(const Product& product, const Levels* levels) 
       multiply_unpacked(segment, column, grouped);
     }
     multiply_from(num_unpacked, tile);
-    tile.tiles += Packed::bytes_of(product.input.width);
+    tile.tiles += product.tile_bytes;
     tile.out += kTileRows;
   }
 }

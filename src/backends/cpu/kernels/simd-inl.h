@@ -126,10 +126,38 @@ HWY_INLINE Floats silu(Floats x) { return x / (splat(1) + exponential(hn::Neg(x)
 // How far ahead of a single stream of reads to prefetch. The processor's own prefetcher stops at every page.
 inline constexpr int kPrefetchBytes = 4096;
 
+// Into the first-level cache; or the second, which on Intel's cores has room for more misses.
+template <int kLevel = 1>
 HWY_INLINE void prefetch(const void* memory, ptrdiff_t offset, int size_bytes) {
   HWY_UNROLL(16)
-  for (int i = 0; i < size_bytes; i += kLineBytes) hwy::Prefetch(static_cast<const char*>(memory) + offset + i);
+  for (int i = 0; i < size_bytes; i += kLineBytes) {
+    __builtin_prefetch(static_cast<const char*>(memory) + offset + i, 0, 4 - kLevel);
+  }
 }
+
+// A core reads memory a third to a half faster from several places at once than from one.
+inline constexpr int kMostRuns = 4;
+
+// Prefetches equal runs of memory, which take turns.
+class ReadAhead {
+ public:
+  HWY_INLINE ReadAhead(const std::byte* first, int num_runs, ptrdiff_t run_bytes)
+      : next_(first), run_bytes_(run_bytes), num_runs_(num_runs) {}
+
+  template <int kBytes>
+  HWY_INLINE void advance() {
+    prefetch<2>(next_, turn_ * run_bytes_, kBytes);
+    if (++turn_ < num_runs_) return;
+    turn_ = 0;
+    next_ += kBytes;
+  }
+
+ private:
+  const std::byte* next_;
+  ptrdiff_t run_bytes_;
+  int num_runs_;
+  int turn_ = 0;
+};
 
 // The most sums that a float product keeps in registers, and the most rows of them for a tile.
 inline constexpr int kFloatSums = 12;
@@ -154,6 +182,18 @@ HWY_INLINE void store_rows(const std::array<std::array<Floats, kTileVectors>, kC
   for (size_t i = 0; i < kCount; ++i, out += stride) {
     for (int v = 0; v < kTileVectors; ++v) hn::StoreU(rows[i][v], kF32, out + v * kLanes);
   }
+}
+
+// Adds the sums over some columns to the results of those before them.
+template <size_t kCount>
+HWY_INLINE void add_results(std::array<std::array<Floats, kTileVectors>, kCount> sums, bool is_first, float* out,
+                            ptrdiff_t stride) {
+  HWY_UNROLL(16)
+  for (size_t t = 0; t < kCount; ++t) {
+    for (int v = 0; v < kTileVectors; ++v)
+      sums[t][v] += is_first ? hn::Zero(kF32) : load_floats(out + t * stride + v * kLanes);
+  }
+  store_rows(sums, out, stride);
 }
 
 }  // namespace basalt::cpu::HWY_NAMESPACE
