@@ -15,7 +15,7 @@ set_source_files_properties(main.cpp PROPERTIES COMPILE_DEFINITIONS BASALT_VERSI
 set_source_files_properties(command_line.cpp bench/report.cpp PROPERTIES COMPILE_OPTIONS -O0)
 target_include_directories(basalt PRIVATE .)
 target_link_libraries(
-  basalt PRIVATE basalt_backends basalt_engine basalt_gguf basalt_hub basalt_text
+  basalt PRIVATE basalt_backends basalt_cpu basalt_engine basalt_gguf basalt_host basalt_hub basalt_text
                  CLI11::CLI11 nlohmann_json::nlohmann_json PkgConfig::libedit)
 if(BASALT_CUDA)
   target_sources(basalt PRIVATE bench/gpu.cpp)

@@ -1,44 +1,53 @@
 #include "bench/limit.h"
 
-#include <cstring>
+#include <algorithm>
 #include <span>
-#include <thread>
 
-#include "backends/backends.h"
+#include "backends/cpu/pool.h"
+#include "backends/host/limits.h"
+#include "backends/host/pages.h"
 #include "base/timing.h"
 #include "bench/gpu.h"
 
 namespace basalt::app {
 namespace {
 
-// Reads a byte of every cache line. One core needs several streams to keep the memory busy.
-void touch_lines(std::span<const std::byte> memory) {
+// Reads a byte of every cache line. One core needs several streams to keep the memory busy, and some need prefetches.
+void touch_lines(std::span<const std::byte> memory, bool prefetches) {
   constexpr size_t kLineBytes = 64;
   constexpr size_t kStreams = 8;
-  const volatile std::byte* bytes = memory.data();
+  constexpr size_t kAheadBytes = 1024;
   const size_t stream_bytes = memory.size() / kStreams;
   for (size_t offset = 0; offset < stream_bytes; offset += kLineBytes) {
-    for (size_t stream = 0; stream < kStreams; ++stream) static_cast<void>(bytes[stream * stream_bytes + offset]);
+    for (size_t stream = 0; stream < kStreams; ++stream) {
+      const std::byte* line = &memory[stream * stream_bytes + offset];
+      if (prefetches) __builtin_prefetch(line + kAheadBytes, 0, 2);
+      static_cast<void>(*static_cast<const volatile std::byte*>(line));
+    }
   }
 }
 
-double time_cpu_read(size_t size_bytes, size_t num_threads) {
-  const Buffer memory = make_cpu_backend(1)->allocate(size_bytes);  // In the pages that weights get.
-  std::memset(memory.get(), 1, size_bytes);
-  const size_t share = size_bytes / num_threads;
-  const auto scan = [&] {
-    std::vector<std::jthread> threads(num_threads);
-    for (size_t i = 0; i < num_threads; ++i) {
-      threads[i] = std::jthread(touch_lines, std::span(memory.get() + i * share, share));
-    }
+double time_cpu_read(size_t size_bytes, int num_threads) {
+  constexpr int kItems = 1000;
+  const size_t item_bytes = size_bytes / kItems;
+  const Buffer memory = map_huge_pages(size_bytes);  // As weights get them.
+  cpu::Pool pool(num_threads);
+  const auto share = [&](const auto& body) {
+    pool.for_ranges(kItems, [&](int begin, int end, int /*thread*/) {
+      body(std::span(memory.get() + begin * item_bytes, (end - begin) * item_bytes));
+    });
   };
-  return time_calls(scan, [] {});
+  share([](std::span<std::byte> part) { std::ranges::fill(part, std::byte{1}); });
+  const auto time = [&](bool prefetches) {
+    return time_calls([&] { share([&](std::span<std::byte> part) { touch_lines(part, prefetches); }); }, [] {});
+  };
+  return std::min(time(false), time(true));
 }
 
 }  // namespace
 
 Limit::Limit(bool on_gpu, int num_threads) {
-  const size_t num_readers = num_threads > 0 ? num_threads : std::thread::hardware_concurrency();
+  const int num_readers = num_threads > 0 ? num_threads : usable_cores();
   bytes_per_second_ =
       kUncachedBytes / (on_gpu ? time_gpu_read(kUncachedBytes) : time_cpu_read(kUncachedBytes, num_readers));
 }
