@@ -63,22 +63,43 @@ TEST_P(Parity, SelectBlocks) {
   }
 }
 
-// Blocks have one of three scores, far apart, and for every third token all have 0.
+// Blocks have one of three scores, far apart, and for every third token all have 0. The better two occur once in
+// `rarity` blocks each.
+Rig::Problem with_ties(const Indexer& shape, int rarity) {
+  return [=](Rig& rig) -> std::vector<Operation> {
+    const size_t width = shape.head_width;
+    std::vector<float> queries(width * shape.num_heads * rig.num_rows());
+    std::vector<float> keys(width * rig.num_rows());
+    float level = 0;
+    for (int token = 0; token < rig.num_rows(); ++token) {
+      if (token % shape.block_size == 0) level = static_cast<float>(std::max(1, 3 - rig.draw(rarity)));
+      queries[width * shape.num_heads * token] = token % 3 == 0 ? -1 : 1;
+      keys[width * token] = level;
+      keys[width * token + 1] = 2;
+    }
+    return {shape.make(rig, queries, keys, make_rope(rig, 8, kHalves, 0), 0)};
+  };
+}
+
 TEST_P(Parity, SelectBlocksTies) {
   for (const Indexer& shape : {Indexer{2, 32, 4, 4, 67}, Indexer{4, 128, 4, 40, 600}, Indexer{1, 32, 1, 512, 2300}}) {
-    check(shape.as_case(), [&](Rig& rig) -> std::vector<Operation> {
-      const size_t width = shape.head_width;
-      std::vector<float> queries(width * shape.num_heads * shape.num_tokens);
-      std::vector<float> keys(width * shape.num_tokens);
-      float level = 0;
-      for (int token = 0; token < shape.num_tokens; ++token) {
-        if (token % shape.block_size == 0) level = static_cast<float>(1 + rig.draw(3));
-        queries[width * shape.num_heads * token] = token % 3 == 0 ? -1 : 1;
-        keys[width * token] = level;
-        keys[width * token + 1] = 2;
-      }
-      return {shape.make(rig, queries, keys, make_rope(rig, 8, kHalves, 0), 0)};
-    });
+    check(shape.as_case(), with_ties(shape, 3));
+  }
+}
+
+// The last tokens of a context, whose earlier inputs repeat.
+Case at_end_of(int context, Case test_case) {
+  constexpr int kPeriod = 1040;
+  return {.name = str("{} at the end of {}", test_case.name, context),
+          .num_tokens = test_case.num_tokens,
+          .num_distinct = kPeriod,
+          .num_skipped = context - test_case.num_tokens};
+}
+
+// The best blocks lie all over the context, and the cut falls among equal ones.
+TEST_P(Parity, SelectBlocksAtFullDepth) {
+  for (const Indexer& shape : {Indexer{2, 64, 4, 512, 18}, Indexer{1, 32, 1, 2048, 6}}) {
+    check(at_end_of(262144, shape.as_case()), with_ties(shape, 100));
   }
 }
 
@@ -106,11 +127,11 @@ struct Attention {
 
   Selection make_selection(Rig& rig) const {
     if (block_size == 0) return {};
-    std::vector<int32_t> blocks(static_cast<size_t>(num_tokens) * budget, kPoison);
-    for (int token = 0; token < num_tokens; ++token) {
+    std::vector<int32_t> blocks(static_cast<size_t>(rig.num_rows()) * budget, kPoison);
+    for (int token = rig.num_skipped(); token < rig.num_skipped() + num_tokens; ++token) {
       const int num_blocks = (token + 1) / block_size;
       for (int block = 0, taken = 0; block < num_blocks; ++block) {
-        if (rig.draw(num_blocks - block) < budget - taken) blocks[token * budget + taken++] = block;
+        if (rig.draw(num_blocks - block) < budget - taken) blocks[token % rig.num_rows() * budget + taken++] = block;
       }
     }
     return {block_size, budget, rig.input(blocks)};
@@ -170,12 +191,18 @@ TEST_P(Parity, AttendDeep) {
   }
 }
 
+Attention sparse(Attention shape, int block_size, int budget) {
+  shape.block_size = block_size;
+  shape.budget = budget;
+  return shape;
+}
+
+Attention quantized(Attention shape) {
+  shape.cache_type = Type::kQ8_0;
+  return shape;
+}
+
 TEST_P(Parity, AttendSparse) {
-  const auto sparse = [](Attention shape, int block_size, int budget) {
-    shape.block_size = block_size;
-    shape.budget = budget;
-    return shape;
-  };
   for (const Attention& shape : {sparse({4, 2, 64, 70}, 1, 7), sparse({24, 2, 256, 70, true, true, 32}, 4, 4),
                                  sparse({3, 1, 128, 300}, 16, 3), sparse({2, 2, 64, 300}, 2, 70),
                                  sparse({12, 1, 64, 1100, true, true}, 8, 5), sparse({1, 1, 64, 2200}, 4, 512)}) {
@@ -184,15 +211,24 @@ TEST_P(Parity, AttendSparse) {
 }
 
 TEST_P(Parity, AttendWithQ8Cache) {
-  Attention sparse = {12, 1, 256, 330, true, true, 32};
-  sparse.block_size = 4;
-  sparse.budget = 30;
   Attention spoiled = {4, 2, 64, 70};
   spoiled.with_nan = true;
-  for (Attention shape : {Attention{9, 3, 64, 600}, Attention{8, 2, 128, 290, false, true}, sparse, spoiled}) {
-    shape.cache_type = Type::kQ8_0;
-    check(shape.as_case(shape.num_tokens - kMaxWindow), shape);
+  for (const Attention& shape : {Attention{9, 3, 64, 600}, Attention{8, 2, 128, 290, false, true},
+                                 sparse({12, 1, 256, 330, true, true, 32}, 4, 30), spoiled}) {
+    check(shape.as_case(shape.num_tokens - kMaxWindow), quantized(shape));
   }
+}
+
+// Deep enough that a GPU's blocks take several tiles each. The sparse prompts cross from masking to gathering.
+TEST_P(Parity, AttendFarBack) {
+  const std::vector<std::pair<int, Attention>> cases = {
+      {65540, {1, 1, 64, 6, false, false, 4}},
+      {2052, {16, 4, 256, 9, true, true, 4}},
+      {1028, quantized({18, 9, 128, 10, false, true, 4})},
+      {4100, sparse({12, 1, 256, 18, true, true, 4}, 4, 128)},
+      {8196, quantized(sparse({9, 9, 64, 8, false, false, 4}, 4, 256))},
+  };
+  for (const auto& [context, shape] : cases) check(at_end_of(context, shape.as_case()), shape);
 }
 
 // Each operation reads what the one before it wrote, and the second layer overwrites the first one's buffers.

@@ -83,7 +83,7 @@ std::string compare_blocks(const Result& got, const Result& expected) {
     if (std::ranges::equal(ours, theirs)) continue;
     std::vector<uint32_t> missing;
     std::ranges::set_difference(theirs, ours, std::back_inserter(missing));
-    const auto num_blocks = static_cast<uint32_t>((token + 1) / got.block_size);
+    const auto num_blocks = static_cast<uint32_t>((got.first_position + token + 1) / got.block_size);
     const bool is_swap = missing.size() == 1 && ours.back() < num_blocks &&
                          std::ranges::adjacent_find(ours, std::greater_equal()) == ours.end();
     if (!is_swap || ++num_swapped > got.tolerance * got.num_tokens()) {

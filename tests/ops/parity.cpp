@@ -60,14 +60,17 @@ bool Parity::attempt(const std::string& name, const std::function<std::string()>
 
 void Parity::check(const Case& test_case, const Rig::Problem& problem) {
   const int num_tokens = test_case.num_tokens;
-  Rig judge(reference(), test_case.num_distinct, test_case.num_distinct, problem);
-  const Results expected = judge.run({prompt(test_case.num_distinct)});
+  const int num_judged = test_case.num_skipped > 0 ? num_tokens : test_case.num_distinct;
+  Rig judge(reference(), num_judged, test_case.num_distinct, problem, test_case.num_skipped);
+  const Results expected = judge.run({prompt(num_judged)});
 
   std::optional<Rig> rig;
   const auto stage = [&](const std::string& what, const std::function<std::string()>& body) {
     return attempt(test_case.name + "," + what, body);
   };
-  if (!stage(" loading", [&] { return rig.emplace(backend(), num_tokens, test_case.num_distinct, problem), ""; }))
+  if (!stage(" loading", [&] {
+        return rig.emplace(backend(), num_tokens, test_case.num_distinct, problem, test_case.num_skipped), "";
+      }))
     return;
 
   // A phase stops at its first failure, so that a case takes two lines at most.

@@ -29,6 +29,8 @@ struct Case {
   int depth = 0;
   // Whether decoding must have the bits of ops/arithmetic.h.
   bool exact = false;
+  // Tokens before those above, which only fill the caches. Inputs then repeat with the period `num_distinct`.
+  int num_skipped = 0;
 };
 
 class Parity : public testing::TestWithParam<Device> {

@@ -11,19 +11,47 @@ namespace basalt::parity {
 namespace {
 
 constexpr size_t kGuardWords = 260;
+constexpr int kFirstPage = 1 << 18;
+constexpr int kSkippedAtOnce = 4096;
 
-// Makes the row of the token at `position` comparable between back ends.
-void blank_unspecified(Result& result, int position) {
+// Makes the row of the token comparable between back ends.
+void blank_unspecified(Result& result, int token) {
   if (result.kind != Result::Kind::kBlocks) return;
-  const auto row = std::span(result.words).subspan(static_cast<size_t>(position) * result.width, result.width);
-  std::ranges::fill(row.subspan(std::min((position + 1) / result.block_size, result.width)), ~0U);
+  const auto row = std::span(result.words).subspan(static_cast<size_t>(token) * result.width, result.width);
+  std::ranges::fill(row.subspan(std::min((result.first_position + token + 1) / result.block_size, result.width)), ~0U);
 }
 
 }  // namespace
 
-Rig::Rig(Backend& backend, int max_tokens, int num_rows, const Problem& problem)
-    : backend_(backend), max_tokens_(max_tokens), num_rows_(num_rows), position_(backend.allocate(sizeof(int32_t))) {
+Rig::Rig(Backend& backend, int max_tokens, int num_rows, const Problem& problem, int num_skipped)
+    : backend_(backend),
+      max_tokens_(num_skipped > 0 ? std::max(max_tokens, kSkippedAtOnce) : max_tokens),
+      num_rows_(num_rows),
+      num_skipped_(num_skipped),
+      position_(backend.allocate(sizeof(int32_t))) {
   operations_ = problem(*this);
+  for (Result& result : results_) result.first_position = num_skipped;
+  if (num_skipped > 0) skip();
+}
+
+void Rig::skip() {
+  std::vector<Operation> appends = operations_;
+  for (Operation& operation : appends) {
+    if (auto* op = std::get_if<Attend>(&operation)) op->out = nullptr;
+    if (auto* op = std::get_if<SelectBlocks>(&operation)) op->selection.blocks = nullptr;
+  }
+  for (int32_t position = 0; position < num_skipped_; position += kSkippedAtOnce) {
+    const Step step = {std::min(kSkippedAtOnce, num_skipped_ - position), Phase::kPrompt,
+                       reinterpret_cast<const int32_t*>(position_.get())};
+    backend_.write(position_.get(), std::as_bytes(std::span(&position, 1)));
+    for (Operand& operand : operands_) {
+      if (position == 0 || operand.role == Role::kInput) stage(operand, position, step.num_tokens);
+    }
+    backend_.compile(step, appends)->run();
+  }
+  for (Operand& operand : operands_) {
+    if (operand.role == Role::kState) operand.initial = collect(operand, "a state");
+  }
 }
 
 int Rig::draw(int bound) { return static_cast<int>(mix_bits(++num_draws_) % bound); }
@@ -52,12 +80,17 @@ const Matrix* Rig::identities(int width, int count) {
 }
 
 Pages Rig::pages(int num_positions) {
-  const int count = ceil_div(num_positions, kPageSize);
+  const int count = ceil_div(num_skipped_ + num_positions, kPageSize);
   std::vector<int32_t> table(count + 1);
-  std::iota(table.begin(), table.end(), 0);
+  std::iota(table.begin(), table.end(), kFirstPage);
   for (int i = count; i > 0; --i) std::swap(table[i], table[draw(i)]);
   table.pop_back();
   return {static_cast<int32_t*>(add(Role::kConstant, words_of(table))), count};
+}
+
+std::byte* Rig::cache(const Pages& pages, Type type, size_t numbers_per_page) {
+  const size_t page_bytes = backend_.cache_bytes(type, numbers_per_page);
+  return state<std::byte>((pages.count + 1) * page_bytes / 4, kPoison) - kFirstPage * page_bytes;
 }
 
 std::vector<uint32_t> Rig::to_words(std::span<const std::byte> bytes) {
@@ -120,7 +153,7 @@ Results Rig::run(const Schedule& schedule, Oracle oracle) {
   for (Operand& operand : operands_) {
     if (operand.width == 0) stage(operand, 0, 0);
   }
-  int32_t position = 0;
+  int32_t position = num_skipped_;
   for (const Step& step : schedule) {
     backend_.write(position_.get(), std::as_bytes(std::span(&position, 1)));
     for (Operand& operand : operands_) {
@@ -133,7 +166,7 @@ Results Rig::run(const Schedule& schedule, Oracle oracle) {
       if (operand.role != Role::kOutput) continue;
       const auto words = collect(operand, result->name);
       result->words.insert(result->words.end(), words.begin(), words.end());
-      for (int t = 0; t < step.num_tokens; ++t) blank_unspecified(*result, position + t);
+      for (int t = 0; t < step.num_tokens; ++t) blank_unspecified(*result, position - num_skipped_ + t);
       ++result;
     }
     position += step.num_tokens;

@@ -18,7 +18,7 @@ namespace basalt::parity {
 // NaN as a float, and as two numbers of 16 bits.
 inline constexpr uint32_t kPoison = 0x7FE57FE5;
 
-// Consecutive steps of a sequence, from position 0. Their `position` is left out.
+// Consecutive steps of a sequence, from its start. Their `position` is left out.
 using Schedule = std::vector<Step>;
 
 inline Step decoding(int num_tokens) { return {num_tokens, Phase::kDecode}; }
@@ -38,6 +38,7 @@ struct Result {
   Kind kind = Kind::kNumbers;
   int block_size = 0;                   // Of kBlocks, whose unspecified entries read as -1.
   double rounded_prompt_tolerance = 0;  // Replaces a smaller `tolerance` after a prompt on a Device that rounds them.
+  int first_position = 0;
   std::vector<uint32_t> words = {};
 
   int num_tokens() const { return static_cast<int>(words.size() / width); }
@@ -52,8 +53,9 @@ class Rig {
   // Stands in for a back end whose memory is the host's.
   using Oracle = void (*)(const Step&, const Operation&);
 
-  // Inputs have `num_rows` rows; token t reads row t mod num_rows.
-  Rig(Backend& backend, int max_tokens, int num_rows, const Problem& problem);
+  // Inputs have `num_rows` rows; token t reads row t mod num_rows. The first `num_skipped` tokens are only appended to
+  // the caches, once, and schedules start after them.
+  Rig(Backend& backend, int max_tokens, int num_rows, const Problem& problem, int num_skipped = 0);
 
   // Starts from fresh state. Throws Error if a guard or an input changes.
   Results run(const Schedule& schedule, Oracle oracle = nullptr);
@@ -62,6 +64,7 @@ class Rig {
   std::vector<int32_t> read(const int32_t* memory, size_t count) const;
 
   int num_rows() const { return num_rows_; }
+  int num_skipped() const { return num_skipped_; }
   int draw(int bound);
   // Uniform, with this deviation and mean.
   std::vector<float> random(size_t count, float deviation = 1, float mean = 0);
@@ -96,11 +99,10 @@ class Rig {
   T* state(size_t count, uint32_t initial = 0) {
     return static_cast<T*>(add(Role::kState, std::vector<uint32_t>(count, initial)));
   }
-  // A table for so many positions. It is shuffled, and leaves out one of the pages of a `cache`.
+  // A table for the skipped positions and so many more. It is shuffled, and leaves out one of the pages of a `cache`,
+  // which are numbered as if they came late in a pool of many gigabytes.
   Pages pages(int num_positions);
-  std::byte* cache(const Pages& pages, Type type, size_t numbers_per_page) {
-    return state<std::byte>((pages.count + 1) * backend_.cache_bytes(type, numbers_per_page) / 4, kPoison);
-  }
+  std::byte* cache(const Pages& pages, Type type, size_t numbers_per_page);
 
  private:
   enum class Role : uint8_t { kConstant, kState, kInput, kOutput };
@@ -123,11 +125,13 @@ class Rig {
   void* add(Role role, std::vector<uint32_t> initial, size_t width = 0);
   void stage(Operand& operand, int first_token, int num_tokens);
   std::vector<uint32_t> collect(const Operand& operand, const std::string& name);
+  void skip();
   void execute(Step step, Oracle oracle);
 
   Backend& backend_;
   int max_tokens_;
   int num_rows_;
+  int num_skipped_;
   uint64_t num_draws_ = 0;
   std::deque<std::vector<std::byte>> blocks_;
   std::deque<Matrix> matrices_;

@@ -66,6 +66,8 @@ Device::Device(bool portable) {
     features_ = kernel_features();
   }
 
+  counters_ = allocate_device(kNumCounters * sizeof(unsigned));
+  check(cudaMemset(counters_.get(), 0, kNumCounters * sizeof(unsigned)), "clear memory");
   formats::All::for_each([&]<class Format> {
     if constexpr (requires { requires Format::kCoding.code_width > 1; }) {
       grids_[static_cast<size_t>(Format::kType)] =

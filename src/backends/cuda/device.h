@@ -43,11 +43,16 @@ class Device {
   // look-up, and one permutation applies the signs.
   const uint32_t* grid(Type type) const { return grids_[static_cast<size_t>(type)]; }
 
+  // Zeros, with which the blocks of a kernel count their arrivals. The last to arrive leaves zero again.
+  static constexpr int kNumCounters = 1 << 17;
+  unsigned* counters() const { return reinterpret_cast<unsigned*>(counters_.get()); }
+
  private:
   std::string name_;
   int num_multiprocessors_ = 0;
   int shared_bytes_per_block_ = 0;
   KernelFeatures features_;
+  Buffer counters_;
   std::vector<Buffer> grid_memory_;
   std::array<const uint32_t*, 256> grids_ = {};
 };

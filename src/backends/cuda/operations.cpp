@@ -45,6 +45,15 @@ bool enqueue_fused(Queue& queue, const Step& step, const Operation& first, const
   return true;
 }
 
+bool enqueue_fused_attention(Queue& queue, const Step& step, const Operation& first, const Operation& second) {
+  const auto* indexer = std::get_if<SelectBlocks>(&first);
+  const auto* op = std::get_if<Attend>(&second);
+  if (step.phase != Phase::kDecode || indexer == nullptr || op == nullptr) return false;
+  if (indexer->selection.blocks != nullptr || op->out == nullptr) return false;
+  attend_window(queue, step, *op, indexer);
+  return true;
+}
+
 }  // namespace
 
 void enqueue(Queue& queue, const Step& step, const Project& op) {
@@ -94,7 +103,8 @@ void enqueue(Queue& queue, const Step& step, const DeltaRule& op) {
 
 void enqueue(Queue& queue, const Step& step, std::span<const Operation> operations) {
   for (size_t i = 0; i < operations.size(); ++i) {
-    if (i + 1 < operations.size() && enqueue_fused(queue, step, operations[i], operations[i + 1])) {
+    if (i + 1 < operations.size() && (enqueue_fused(queue, step, operations[i], operations[i + 1]) ||
+                                      enqueue_fused_attention(queue, step, operations[i], operations[i + 1]))) {
       ++i;
     } else {
       std::visit([&](const auto& op) { enqueue(queue, step, op); }, operations[i]);

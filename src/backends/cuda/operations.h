@@ -18,6 +18,9 @@ void enqueue(Queue& queue, const Step& step, const SelectBlocks& op);
 void enqueue(Queue& queue, const Step& step, const Attend& op);
 void enqueue(Queue& queue, const Step& step, const Sample& op);
 
+// A window's Attend with an output. `indexer` is null, or selects nothing and has its keys kept by the same kernel.
+void attend_window(Queue& queue, const Step& step, const Attend& op, const SelectBlocks* indexer);
+
 // All of them in order, fused where neighbours allow it.
 void enqueue(Queue& queue, const Step& step, std::span<const Operation> operations);
 

@@ -124,6 +124,29 @@ BASALT_DEVICE void sync_cluster() {
 #endif
 }
 
+// The same in two halves, which order no access to memory.
+BASALT_DEVICE void arrive_in_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#endif
+}
+BASALT_DEVICE void await_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+// Returns how many have arrived before, and leaves zero after the last of `count`. It publishes what the thread has
+// seen, and sees what they published.
+BASALT_DEVICE unsigned count_arrival(unsigned* counter, unsigned count) {
+  unsigned before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(count - 1)
+               : "memory");
+  return before;
+}
+
 // Copies to shared memory.
 
 BASALT_DEVICE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
@@ -134,6 +157,20 @@ BASALT_DEVICE void copy_16_async(void* to, const void* from) {
 
 BASALT_DEVICE void copy_4_async(void* to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+// Unless it is `wanted`, the source is not read and zeros arrive.
+template <int kBytes>
+BASALT_DEVICE void copy_or_zero_async(void* to, const void* from, bool wanted) {
+  const int size = wanted ? kBytes : 0;
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(size)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(kBytes),
+                 "r"(size)
+                 : "memory");
+  }
 }
 
 BASALT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -174,6 +211,41 @@ class Barrier {
                      shared_address(this)),
                  "r"(rank)
                  : "memory");
+#endif
+  }
+
+  // A phase of such a barrier ends when the bytes that one thread expects have been sent, by any blocks of the cluster.
+  BASALT_DEVICE void init_for_cluster() {
+    init(1);
+#if __CUDA_ARCH__ >= 900
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+#endif
+  }
+
+  BASALT_DEVICE void expect_bytes(int count) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(count)
+                 : "memory");
+#endif
+  }
+
+  // Stores a float2 or a float4 at the same place in block `rank`, and counts it at the same barrier there.
+  template <class Vector>
+  BASALT_DEVICE void send(int rank, Vector* to, Vector value) {
+#if __CUDA_ARCH__ >= 900
+    uint32_t place;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(place) : "r"(shared_address(to)), "r"(rank));
+    const uint32_t barrier = place + shared_address(this) - shared_address(to);
+    if constexpr (sizeof(Vector) == sizeof(float2)) {
+      asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%2,%3}, [%1];" ::"r"(place),
+                   "r"(barrier), "f"(value.x), "f"(value.y)
+                   : "memory");
+    } else {
+      asm volatile(
+          "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2,%3,%4,%5}, [%1];" ::"r"(place),
+          "r"(barrier), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+          : "memory");
+    }
 #endif
   }
 

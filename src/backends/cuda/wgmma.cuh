@@ -21,6 +21,11 @@ BASALT_DEVICE uint64_t offset_by(uint64_t descriptor, uint32_t chunks) {
   return (descriptor & ~uint64_t{0xFFFFFFFF}) | (static_cast<uint32_t>(descriptor) + chunks);
 }
 
+// The other way round: B is panels of 64 columns, with 128 bytes for each row, permuted likewise.
+BASALT_DEVICE uint64_t describe_rows(const std::byte* b, int panel_bytes) {
+  return describe(b) + (static_cast<uint64_t>((panel_bytes >> 4) - 1) << 16);
+}
+
 BASALT_DEVICE void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 BASALT_DEVICE void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -79,6 +84,34 @@ BASALT_DEVICE void multiply(float* c, uint4 a, uint64_t b) {
   BASALT_WGMMA(224, BASALT_FIRST112, "{%112,%113,%114,%115}, %116",
                BASALT_SUMS64(0), BASALT_SUMS32(64), BASALT_SUMS16(96));
   BASALT_WGMMA(256, BASALT_FIRST128, "{%128,%129,%130,%131}, %132", BASALT_SUMS64(0), BASALT_SUMS64(64));
+}
+
+// With A in shared memory too, laid out as B is. Unless it `adds`, the sums start from zero.
+#define BASALT_WGMMA_SHARED(columns, sums, operands, adds_operand, ...)                                   \
+  if constexpr (kColumns == columns)                                                                      \
+    asm volatile("{.reg .pred p; setp.ne.b32 p, " adds_operand ", 0; wgmma.mma_async.sync.aligned.m64n" #columns \
+                 "k16.f32.f16.f16 {" sums "}, " operands ", p, 1, 1, 0, 0;}"                               \
+                 : __VA_ARGS__ : "l"(a), "l"(b), "r"(int{adds}))
+
+template <int kColumns>
+  requires(kColumns == 64 || kColumns == 128)
+BASALT_DEVICE void multiply_shared(float* c, uint64_t a, uint64_t b, bool adds) {
+  BASALT_WGMMA_SHARED(64, BASALT_FIRST32, "%32, %33", "%34", BASALT_SUMS32(0));
+  BASALT_WGMMA_SHARED(128, BASALT_FIRST64, "%64, %65", "%66", BASALT_SUMS64(0));
+}
+
+// With B as `describe_rows` has it.
+#define BASALT_WGMMA_ROWS(columns, sums, operands, ...)                                                             \
+  if constexpr (kColumns == columns)                                                                                \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.f16.f16 {" sums "}, " operands ", 1, 1, 1, 1;" \
+                 : __VA_ARGS__ : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
+
+template <int kColumns>
+  requires(kColumns == 64 || kColumns == 128 || kColumns == 256)
+BASALT_DEVICE void multiply_by_rows(float* c, uint4 a, uint64_t b) {
+  BASALT_WGMMA_ROWS(64, BASALT_FIRST32, "{%32,%33,%34,%35}, %36", BASALT_SUMS32(0));
+  BASALT_WGMMA_ROWS(128, BASALT_FIRST64, "{%64,%65,%66,%67}, %68", BASALT_SUMS64(0));
+  BASALT_WGMMA_ROWS(256, BASALT_FIRST128, "{%128,%129,%130,%131}, %132", BASALT_SUMS64(0), BASALT_SUMS64(64));
 }
 // clang-format on
 

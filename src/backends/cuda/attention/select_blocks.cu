@@ -1,15 +1,16 @@
 // The indexer in three kernels: queries and new block keys, scores on tensor cores, and each token's choice.
-// Block keys are [block][head_width].
 
 #include <algorithm>
 
-#include "backends/cuda/heads.cuh"
+#include "backends/cuda/attention/block_keys.cuh"
 #include "backends/cuda/kth_key.cuh"
 #include "backends/cuda/octet.cuh"
 #include "backends/cuda/operations.h"
 
 namespace basalt::cuda {
 namespace {
+
+using namespace attention;
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
@@ -25,56 +26,47 @@ struct Indexing {
   int first_token;  // Of the part.
   int end_token;
 
-  BASALT_DEVICE half* block_key(int block) const {
-    return reinterpret_cast<half*>(op.block_keys) +
-           op.pages.page_of(block * op.selection.block_size) * op.numbers_per_page() +
-           block % op.blocks_per_page() * op.head_width;
-  }
   BASALT_DEVICE int whole_blocks(int token) const { return (*step.position + token + 1) / op.selection.block_size; }
   constexpr int query_row_bytes() const { return op.num_heads * op.head_width * sizeof(half); }
   // In shared memory, where neighbouring tokens start in different banks.
   constexpr int query_stride_bytes() const { return query_row_bytes() | 64; }
 };
 
-// A warp takes one query head of a token, or the key of the block that the token ends.
-__global__ void __launch_bounds__(kThreads) prepare_kernel(const __grid_constant__ Indexing job) {
-  __shared__ float staging[kWarps][kMaxHeadWidth];
+// The first row of blocks keeps the keys, and each later one prepares a head of the queries.
+__global__ void __launch_bounds__(kKeepThreads) prepare_kernel(const __grid_constant__ Indexing job) {
+  __shared__ __align__(16) KeyStaging staging;
   take_turn();
   const SelectBlocks& op = job.op;
-  const int width = op.head_width;
-  const int block_size = op.selection.block_size;
-  const int token = blockIdx.x;
-  const int position = *job.step.position + token;
-  const int head = blockIdx.y * kWarps + warp_index();
-  if (head < op.num_heads && op.selection.blocks != nullptr) {
-    const size_t first = (static_cast<size_t>(token) * op.num_heads + head) * width;
-    write_head([&](int i) { return op.queries[first + i]; }, width, op.query_norm, op.rope, position,
-               staging[warp_index()], job.queries + first);
-  } else if (head == op.num_heads && (position + 1) % block_size == 0) {
-    const auto mean = [&](int i) {
-      float sum = 0;
-#pragma unroll 4
-      for (int member = 0; member < block_size; ++member) {
-        const int source = token + 1 - block_size + member;
-        sum += *(source < 0 ? op.recent_keys + (position - token + source) % SelectBlocks::kRecentKeys * width + i
-                            : op.keys + static_cast<size_t>(source) * width + i);
-      }
-      return __fdividef(sum, block_size);
-    };
-    write_head(mean, width, op.key_norm, op.rope, position + 1 - block_size, staging[warp_index()],
-               job.block_key(position / block_size));
+  if (blockIdx.y == 0) return keep_keys(op, job.step, blockIdx.x * kKeepTokens, staging);
+  const int token = blockIdx.x * kKeepTokens + threadIdx.x / kHeadLanes;
+  if (token >= job.step.num_tokens) return;
+  const size_t first = (static_cast<size_t>(token) * op.num_heads + blockIdx.y - 1) * op.head_width;
+  Head<kMaxIndexerWidth> query(op.queries + first, op.head_width);
+  query.prepare(op.query_norm, op.rope, *job.step.position + token);
+  query.store(job.queries + first);
+}
+
+// While the kernel ahead runs, for the keys that this one's warp will read.
+template <int kWidth>
+BASALT_DEVICE void prefetch_keys(const Indexing& job) {
+  constexpr int kLineHalves = 64;
+  const int num_blocks = job.whole_blocks(0);
+  if (num_blocks <= job.op.selection.budget) return;
+  for (int first = (blockIdx.x * kWarps + warp_index()) * 16; first < num_blocks; first += gridDim.x * kWarps * 16) {
+    if (lane_index() * kLineHalves < 16 * kWidth) prefetch_to_l2(block_key(job.op, first) + lane_index() * kLineHalves);
   }
 }
 
 // A warp holds 16 keys at a time, and multiplies them by one head of eight tokens at a time.
 template <int kWidth>
 __global__ void __launch_bounds__(kThreads) score_kernel(const __grid_constant__ Indexing job) {
-  take_turn();
   const SelectBlocks& op = job.op;
+  if (job.step.phase == Phase::kDecode && blockIdx.y == 0) prefetch_keys<kWidth>(job);
+  take_turn();
   const int first_token = job.first_token + blockIdx.y * kScoreTokens;
   const int num_tokens = min(kScoreTokens, job.end_token - first_token);
   const int num_blocks = job.whole_blocks(first_token + num_tokens - 1);
-  if (op.selection.blocks == nullptr || num_blocks <= op.selection.budget || blockIdx.x * kWarps * 16 >= num_blocks) return;
+  if (num_blocks <= op.selection.budget || blockIdx.x * kWarps * 16 >= num_blocks) return;
 
   const int row_bytes = job.query_row_bytes();
   const auto* queries = reinterpret_cast<const std::byte*>(job.queries) + static_cast<size_t>(first_token) * row_bytes;
@@ -89,7 +81,7 @@ __global__ void __launch_bounds__(kThreads) score_kernel(const __grid_constant__
   const auto load_keys = [&](int first) {
 #pragma unroll
     for (int i = 0; i < kWidth / 16; ++i)
-      keys[i % 2][i / 2] = at<uint4>(job.block_key(min(first + g + i % 2 * 8, num_blocks - 1)) + i / 2 * 32 + t * 8);
+      keys[i % 2][i / 2] = at<uint4>(block_key(op, min(first + g + i % 2 * 8, num_blocks - 1)) + i / 2 * 32 + t * 8);
   };
   int first = (blockIdx.x * kWarps + warp_index()) * 16;
   load_keys(first);
@@ -125,19 +117,13 @@ __global__ void __launch_bounds__(kThreads) score_kernel(const __grid_constant__
   }
 }
 
-// A block chooses for one token. It also keeps the token's raw key if the step leaves its block open.
+// A block chooses for one token. A warp has a run of consecutive blocks, so that the choice comes out in rising order.
 __global__ void __maxnreg__(32) choose_kernel(const __grid_constant__ Indexing job) {
+  constexpr int kStride = 4 * kWarpSize;
+  constexpr int kAhead = 2;
   take_turn();
-  const SelectBlocks& op = job.op;
-  const Selection& selection = op.selection;
+  const Selection& selection = job.op.selection;
   const int token = job.first_token + blockIdx.x;
-  const int position = *job.step.position + token;
-  if (job.step.num_tokens - token <= SelectBlocks::kRecentKeys && threadIdx.x < op.head_width) {
-    op.recent_keys[position % SelectBlocks::kRecentKeys * op.head_width + threadIdx.x] =
-        op.keys[static_cast<size_t>(token) * op.head_width + threadIdx.x];
-  }
-  if (selection.blocks == nullptr) return;
-
   const int num_blocks = job.whole_blocks(token);
   int32_t* chosen = selection.blocks + static_cast<size_t>(token) * selection.budget;
   if (num_blocks <= selection.budget) {
@@ -145,40 +131,62 @@ __global__ void __maxnreg__(32) choose_kernel(const __grid_constant__ Indexing j
     return;
   }
 
-  // A thread has a run of consecutive blocks, so that the choice comes out in rising order.
+  // The whole warp calls `visit(keys)`, each lane with four of them. Those past the end are zero, below any other.
   const float* scores = job.scores + static_cast<size_t>(blockIdx.x) * job.max_blocks;
-  const int run = round_up(ceil_div(num_blocks, kKthKeyThreads), 4);
-  const auto for_each_key = [&](auto visit) {
-    const int end = min((static_cast<int>(threadIdx.x) + 1) * run, num_blocks);
-#pragma unroll 2
-    for (int first = threadIdx.x * run; first < end; first += 4) {
-      const float4 four = at<float4>(scores + first);
-      const float values[] = {four.x, four.y, four.z, four.w};
+  const int run = round_up(ceil_div(num_blocks, kKthKeyThreads / kWarpSize), kStride);
+  const int begin = uniform_warp_index() * run;
+  const int end = min(begin + run, num_blocks);
+  const auto for_each_quad = [&](auto visit) {
+#pragma unroll 1
+    for (int first = begin; first < end; first += kAhead * kStride) {
+      const auto index = [&](int i) { return first + i * kStride + 4 * lane_index(); };
+      float4 quads[kAhead];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (first + i < end) visit(rank_key(values[i], first + i));
+      for (int i = 0; i < kAhead; ++i) quads[i] = index(i) < end ? at<float4>(scores + index(i)) : float4{};
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        if (first + i * kStride >= end) break;
+        uint64_t keys[4];
+#pragma unroll
+        for (int j = 0; j < 4; ++j) keys[j] = index(i) + j < end ? rank_key((&quads[i].x)[j], index(i) + j) : 0;
+        visit(keys);
       }
     }
   };
+  const auto for_each_key = [&](auto visit) {
+    for_each_quad([&](const uint64_t (&keys)[4]) {
+#pragma unroll
+      for (const uint64_t key : keys) visit(key);
+    });
+  };
+
   const uint64_t bound = kth_key(selection.budget, for_each_key, [](int, int2&) {});
   int count = 0;
   for_each_key([&](uint64_t key) { count += key >= bound; });
-  chosen += scan_block(count).before;
-  if (count == 0) return;
-  for_each_key([&](uint64_t key) {
-    if (key >= bound) *chosen++ = rank_index(key);
+  chosen += __shfl_sync(kAllLanes, scan_block(count).before, 0);
+  for_each_quad([&](const uint64_t (&keys)[4]) {
+    const Scan place = scan_warp((keys[0] >= bound) + (keys[1] >= bound) + (keys[2] >= bound) + (keys[3] >= bound));
+    int32_t* own = chosen + place.before;
+#pragma unroll
+    for (const uint64_t key : keys) {
+      if (key >= bound) *own++ = rank_index(key);
+    }
+    chosen += place.total;
   });
 }
 
 }  // namespace
 
 void enqueue(Queue& queue, const Step& step, const SelectBlocks& op) {
-  const int max_blocks = op.pages.capacity() / op.selection.block_size;
-  const int part_size = std::min<int>(step.num_tokens, std::max<size_t>(kMaxScores / max_blocks, 1));
-  Indexing job{op, step, queue.scratch<half>(static_cast<size_t>(step.num_tokens) * op.num_heads * op.head_width),
-               queue.scratch<float>(static_cast<size_t>(part_size) * max_blocks), max_blocks};
-  queue.launch(prepare_kernel, {dim3(step.num_tokens, ceil_div(op.num_heads + 1, kWarps)), kThreads}, job);
+  const bool selects = op.selection.blocks != nullptr;
+  const int num_heads = selects ? op.num_heads : 0;
+  Indexing job{op, step, queue.scratch<half>(static_cast<size_t>(step.num_tokens) * num_heads * op.head_width)};
+  queue.launch(prepare_kernel, {dim3(ceil_div(step.num_tokens, kKeepTokens), 1 + num_heads), kKeepThreads}, job);
+  if (!selects) return;
 
+  const int max_blocks = job.max_blocks = op.pages.count * op.blocks_per_page();
+  const int part_size = std::min<int>(step.num_tokens, std::max<size_t>(kMaxScores / max_blocks, 1));
+  job.scores = queue.scratch<float>(static_cast<size_t>(part_size) * max_blocks);
   const auto score = op.head_width == 128  ? score_kernel<128>
                      : op.head_width == 64 ? score_kernel<64>
                                            : score_kernel<32>;
