@@ -119,8 +119,8 @@ void add_ngram_table(RecipeWriter& writer) {
   writer.set("ple.head_offsets", offsets);
 }
 
-// Qwen3.8-Flash-Next as ISTA-DASLab packs it. Mixers, routers and the small projections are BF16 in every pack.
-Recipe flash_next(const SynthOptions& options, std::vector<FormatMix> mixes) {
+// Qwen3.8-Flash-Next.
+Recipe flash_next(const SynthOptions& options, Type default_type, std::vector<FormatMix> mixes) {
   RecipeWriter writer("qwen4exp", options, 48);
   writer.attention(2560, 24, 2, 256);
   writer.hybrid(48, 640);
@@ -135,52 +135,70 @@ Recipe flash_next(const SynthOptions& options, std::vector<FormatMix> mixes) {
   writer.set("attention.compress_ratios", block_sizes);
   add_ngram_table(writer);
 
-  mixes.push_back({{"ple_conv1d"}, {{kF16}}});
-  mixes.push_back(
-      {{"_down", "_up", "_inject", "ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_alpha", "ssm_beta", "_proj", "ple_value"},
-       {{kBF16}}});
-  Recipe recipe = writer.finish(kBF16, std::move(mixes));
+  Recipe recipe = writer.finish(default_type, std::move(mixes));
   recipe.mixes.insert(recipe.mixes.begin(), {{"per_layer_token_embd"}, {{kIQ4_NL}}});
   return recipe;
 }
 
+// In all of ISTA-DASLab's packs, mixers, routers and the small projections are BF16.
+Recipe ista_pack(const SynthOptions& options, std::vector<FormatMix> mixes) {
+  mixes.push_back({{"ple_conv1d"}, {{kF16}}});
+  mixes.push_back(
+      {{"_down", "_up", "_inject", "ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_alpha", "ssm_beta", "_proj", "ple_value"},
+       {{kBF16}}});
+  return flash_next(options, kBF16, std::move(mixes));
+}
+
 Recipe flash_next_q2_0(const SynthOptions& options) {
-  return flash_next(options,
-                    {
-                        {{"_exps", "ple_key"}, {{kQ2_0}}},
-                        {{"attn_qkv"}, {{kQ3_K, 18}, {kIQ4_XS, 13}, {kQ4_K, 4}, {kQ2_0, 1}}},
-                        {{"attn_gate"}, {{kQ3_K, 25}, {kIQ4_XS, 4}, {kQ2_0, 4}, {kQ4_K, 3}}},
-                        {{"ssm_out"}, {{kIQ4_XS, 17}, {kQ4_K, 11}, {kQ3_K, 3}, {kQ5_K, 3}, {kQ6_K, 2}}},
-                        {{"attn_q"}, {{kQ3_K, 6}, {kIQ4_XS, 4}, {kQ2_0, 2}}},
-                        {{"attn_k"}, {{kIQ4_XS, 4}, {kQ3_K, 3}, {kQ4_K, 2}, {kQ5_K, 2}, {kQ6_K, 1}}},
-                        {{"attn_v"}, {{kIQ4_XS, 3}, {kQ5_K, 3}, {kQ6_K, 3}, {kQ4_K, 2}, {kQ3_K, 1}}},
-                        {{"attn_output"}, {{kQ4_K, 4}, {kQ5_K, 4}, {kQ6_K, 4}}},
-                        {{"ffn_gate_shexp"}, {{kQ2_0, 21}, {kQ3_K, 13}, {kQ4_K, 6}, {kIQ4_XS, 6}, {kQ5_K}, {kQ6_K}}},
-                        {{"ffn_up_shexp"}, {{kQ3_K, 21}, {kQ2_0, 13}, {kQ4_K, 6}, {kIQ4_XS, 5}, {kQ5_K, 2}, {kQ6_K}}},
-                        {{"ffn_down_shexp"}, {{kQ2_0, 16}, {kQ4_0, 16}, {kQ5_0, 7}, {kIQ4_NL, 7}, {kQ8_0, 2}}},
-                        {{"output"}, {{kQ5_K}}},
-                        {{"token_embd"}, {{kQ3_K}}},
-                    });
+  return ista_pack(options,
+                   {
+                       {{"_exps", "ple_key"}, {{kQ2_0}}},
+                       {{"attn_qkv"}, {{kQ3_K, 18}, {kIQ4_XS, 13}, {kQ4_K, 4}, {kQ2_0, 1}}},
+                       {{"attn_gate"}, {{kQ3_K, 25}, {kIQ4_XS, 4}, {kQ2_0, 4}, {kQ4_K, 3}}},
+                       {{"ssm_out"}, {{kIQ4_XS, 17}, {kQ4_K, 11}, {kQ3_K, 3}, {kQ5_K, 3}, {kQ6_K, 2}}},
+                       {{"attn_q"}, {{kQ3_K, 6}, {kIQ4_XS, 4}, {kQ2_0, 2}}},
+                       {{"attn_k"}, {{kIQ4_XS, 4}, {kQ3_K, 3}, {kQ4_K, 2}, {kQ5_K, 2}, {kQ6_K, 1}}},
+                       {{"attn_v"}, {{kIQ4_XS, 3}, {kQ5_K, 3}, {kQ6_K, 3}, {kQ4_K, 2}, {kQ3_K, 1}}},
+                       {{"attn_output"}, {{kQ4_K, 4}, {kQ5_K, 4}, {kQ6_K, 4}}},
+                       {{"ffn_gate_shexp"}, {{kQ2_0, 21}, {kQ3_K, 13}, {kQ4_K, 6}, {kIQ4_XS, 6}, {kQ5_K}, {kQ6_K}}},
+                       {{"ffn_up_shexp"}, {{kQ3_K, 21}, {kQ2_0, 13}, {kQ4_K, 6}, {kIQ4_XS, 5}, {kQ5_K, 2}, {kQ6_K}}},
+                       {{"ffn_down_shexp"}, {{kQ2_0, 16}, {kQ4_0, 16}, {kQ5_0, 7}, {kIQ4_NL, 7}, {kQ8_0, 2}}},
+                       {{"output"}, {{kQ5_K}}},
+                       {{"token_embd"}, {{kQ3_K}}},
+                   });
 }
 
 Recipe flash_next_iq3_s(const SynthOptions& options) {
-  return flash_next(options,
+  return ista_pack(options,
+                   {
+                       {{"ffn_gate_exps", "ffn_up_exps"}, {{kIQ2_S, 20}, {kIQ3_XXS, 17}, {kIQ3_S, 10}, {kIQ4_XS, 1}}},
+                       {{"ffn_down_exps"}, {{kIQ4_NL, 39}, {kQ2_0, 9}}},
+                       {{"attn_qkv"}, {{kQ6_K, 22}, {kQ5_K, 10}, {kQ4_K, 2}, {kIQ4_XS, 2}}},
+                       {{"attn_gate"}, {{kQ6_K, 14}, {kQ4_K, 10}, {kIQ4_XS, 8}, {kQ5_K, 4}}},
+                       {{"ssm_out"}, {{kQ6_K, 29}, {kQ5_K, 4}, {kQ4_K, 3}}},
+                       {{"attn_q"}, {{kQ6_K, 5}, {kQ5_K, 3}, {kIQ4_XS, 3}, {kQ4_K, 1}}},
+                       {{"attn_k"}, {{kQ6_K, 11}, {kIQ4_XS, 1}}},
+                       {{"attn_v"}, {{kQ6_K, 10}, {kQ5_K, 2}}},
+                       {{"attn_output"}, {{kQ6_K, 11}, {kQ4_K, 1}}},
+                       {{"ffn_gate_shexp"}, {{kQ4_K, 16}, {kIQ4_XS, 15}, {kQ6_K, 13}, {kQ5_K, 4}}},
+                       {{"ffn_up_shexp"}, {{kQ4_K, 14}, {kQ6_K, 13}, {kIQ4_XS, 13}, {kQ5_K, 8}}},
+                       {{"ffn_down_shexp"}, {{kIQ4_NL, 47}, {kQ8_0, 1}}},
+                       {{"ple_key"}, {{kBF16}}},
+                       {{"output"}, {{kQ6_K}}},
+                       {{"token_embd"}, {{kIQ4_XS}}},
+                   });
+}
+
+// The first upload of Unsloth's UD-IQ4_XS, whose dense matrices are Q8_0.
+Recipe flash_next_ud_iq4_xs(const SynthOptions& options) {
+  return flash_next(options, kQ8_0,
                     {
-                        {{"ffn_gate_exps", "ffn_up_exps"}, {{kIQ2_S, 20}, {kIQ3_XXS, 17}, {kIQ3_S, 10}, {kIQ4_XS, 1}}},
-                        {{"ffn_down_exps"}, {{kIQ4_NL, 39}, {kQ2_0, 9}}},
-                        {{"attn_qkv"}, {{kQ6_K, 22}, {kQ5_K, 10}, {kQ4_K, 2}, {kIQ4_XS, 2}}},
-                        {{"attn_gate"}, {{kQ6_K, 14}, {kQ4_K, 10}, {kIQ4_XS, 8}, {kQ5_K, 4}}},
-                        {{"ssm_out"}, {{kQ6_K, 29}, {kQ5_K, 4}, {kQ4_K, 3}}},
-                        {{"attn_q"}, {{kQ6_K, 5}, {kQ5_K, 3}, {kIQ4_XS, 3}, {kQ4_K, 1}}},
-                        {{"attn_k"}, {{kQ6_K, 11}, {kIQ4_XS, 1}}},
-                        {{"attn_v"}, {{kQ6_K, 10}, {kQ5_K, 2}}},
-                        {{"attn_output"}, {{kQ6_K, 11}, {kQ4_K, 1}}},
-                        {{"ffn_gate_shexp"}, {{kQ4_K, 16}, {kIQ4_XS, 15}, {kQ6_K, 13}, {kQ5_K, 4}}},
-                        {{"ffn_up_shexp"}, {{kQ4_K, 14}, {kQ6_K, 13}, {kIQ4_XS, 13}, {kQ5_K, 8}}},
-                        {{"ffn_down_shexp"}, {{kIQ4_NL, 47}, {kQ8_0, 1}}},
-                        {{"ple_key"}, {{kBF16}}},
+                        {{"ffn_gate_exps", "ffn_up_exps"}, {{kIQ3_S, 47}, {kIQ4_XS, 1}}},
+                        {{"ffn_down_exps"}, {{kIQ4_NL, 43}, {kQ8_0, 5}}},
+                        {{"_inject", "ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_alpha", "ssm_beta"}, {{kF32}}},
+                        {{"_proj"}, {{kBF16}}},
+                        {{"attn_output"}, {{kQ8_0}}},
                         {{"output"}, {{kQ6_K}}},
-                        {{"token_embd"}, {{kIQ4_XS}}},
                     });
 }
 
@@ -224,9 +242,10 @@ struct Preset {
   Recipe (*recipe)(const SynthOptions&);
 };
 
-constexpr std::array<Preset, 5> kPresets = {{
+constexpr std::array<Preset, 6> kPresets = {{
     {"flash-next-q2_0", flash_next_q2_0},
     {"flash-next-iq3_s", flash_next_iq3_s},
+    {"flash-next-ud-iq4_xs", flash_next_ud_iq4_xs},
     {"35b-a3b-q4_k", qwen36_35b_a3b},
     {"qwen3-30b-a3b", qwen3_30b_a3b},
     {"qwen3-8b", qwen3_8b},

@@ -79,6 +79,7 @@ TEST(Synth, PresetsReadTheBytesOfThePublishedPacks) {
   EXPECT_EQ(without_data({"flash-next-q2_0"}).bytes_per_token(), 4'029'253'120);
   EXPECT_EQ(without_data({"flash-next-iq3_s"}).bytes_per_token(), 5'158'730'240);
   EXPECT_EQ(without_data({"flash-next-iq3_s"}).tensors().size(), 1224);
+  EXPECT_NEAR(without_data({"flash-next-ud-iq4_xs"}).bytes_per_token(), 5.839e9, 0.0005e9);
   EXPECT_NEAR(without_data({"35b-a3b-q4_k"}).bytes_per_token(), 1.91e9, 0.005e9);
   EXPECT_EQ(without_data({"35b-a3b-q4_k"}).tensors().size(), 733);
 }
