@@ -16,7 +16,7 @@ const std::map<std::string, std::string> kLongSpellings = {
     {"-hf", "--hf-repo"}, {"-sys", "--system-prompt"}, {"-no-cnv", "--no-conversation"}};
 
 void translate_spellings(std::vector<std::string>& arguments) {
-  const std::set<std::string> before_text = {"-p", "--prompt", "--system-prompt"};
+  const std::set<std::string> before_text = {"-p", "--prompt", "--system-prompt", "--stop"};
   for (size_t i = 0; i < arguments.size(); i += before_text.contains(arguments[i]) ? 2 : 1) {
     if (kLongSpellings.contains(arguments[i])) arguments[i] = kLongSpellings.at(arguments[i]);
   }
@@ -95,6 +95,12 @@ template Option Command::option(Text, Text, std::optional<float>&, Text) const;
 template Option Command::option(Text, Text, std::optional<std::string>&, Text) const;
 template Option Command::option(Text, Text, std::vector<int>&, Text) const;
 template Option Command::option(Text, Text, std::vector<std::string>&, Text) const;
+
+Option Command::repeated(const std::string& names, const std::string& placeholder, std::vector<std::string>& values,
+                         const std::string& help) const {
+  const auto add = [&values](const std::string& value) { values.push_back(value); };
+  return Option(app_->add_option_function<std::string>(names, add, help)->type_name(placeholder)->trigger_on_parse());
+}
 
 Option Command::flag(const std::string& names, bool& value, const std::string& help) const {
   return Option(app_->add_flag(names, value, help));

@@ -37,6 +37,9 @@ class Command {
   // what `value` holds now as the default. A list of numbers is given with commas.
   template <class T>
   Option option(const std::string& names, const std::string& placeholder, T& value, const std::string& help) const;
+  // Each use adds one value, exactly as it is written.
+  Option repeated(const std::string& names, const std::string& placeholder, std::vector<std::string>& values,
+                  const std::string& help) const;
   Option flag(const std::string& names, bool& value, const std::string& help) const;
   // Later options are listed under this heading.
   void section(const std::string& heading) const;

@@ -45,10 +45,10 @@ Device DeviceOptions::device() const {
   return static_cast<Device>(std::ranges::find(kDeviceNames, name) - kDeviceNames.begin());
 }
 
-Engine DeviceOptions::load(const Model& model, int context) const {
+Engine DeviceOptions::load(const Model& model, int context, bool draft_layer) const {
   const auto on_progress = [](size_t loaded, size_t total) { show_progress("Loading", loaded, total, format_bytes); };
-  return Engine(model,
-                {device(), num_threads, context, type_from_name(cache_type).value_or(Type::kF16), note, on_progress});
+  return Engine(model, {device(), num_threads, context, type_from_name(cache_type).value_or(Type::kF16), note,
+                        on_progress, draft_layer});
 }
 
 void SamplingOptions::declare(Command command) {
@@ -92,8 +92,8 @@ std::string PresetOptions::suffix() const {
          (num_experts > 0 ? str("-{}experts", num_experts) : "") + (type.empty() ? "" : "-" + type);
 }
 
-Model PresetOptions::synthesize(const std::string& preset) const {
-  return Model::synthesize({preset, num_layers, num_experts, type_from_name(type)});
+Model PresetOptions::synthesize(const std::string& preset, bool draft_layer) const {
+  return Model::synthesize({preset, num_layers, num_experts, type_from_name(type), draft_layer});
 }
 
 std::vector<std::string> preset_names() {

@@ -37,7 +37,7 @@ struct DeviceOptions {
 
   Device device() const;
   // Shows progress and notices.
-  Engine load(const Model& model, int context) const;
+  Engine load(const Model& model, int context, bool draft_layer = false) const;
 };
 
 // Each overrides the model's default.
@@ -66,7 +66,7 @@ struct PresetOptions {
 
   // Such as "-4layers-Q8_0"; empty if nothing is changed.
   std::string suffix() const;
-  Model synthesize(const std::string& preset) const;
+  Model synthesize(const std::string& preset, bool draft_layer) const;
 };
 
 std::vector<std::string> preset_names();

@@ -1,5 +1,6 @@
 #!/usr/bin/env python3
 """Write tests/data/golden: a tiny GGUF model of each architecture with the logits of transformers, and formats.gguf.
+The hybrid models also get an MTP side file, with the logits of golden/draft.py.
 
 Each tensor is drawn as random blocks of its format, and the decoded values are loaded into the transformers model, so
 the float32 logits are exact for the file. Needs torch, transformers 5.17 and gguf.
@@ -14,12 +15,13 @@ from typing import Any
 import gguf
 import numpy as np
 
-from golden import layout
-from golden.blocks import FORMATS, Bytes, Format
+from golden import draft, layout
+from golden.blocks import FORMATS, Bytes, Floats, Format
 from golden.models import ARCHITECTURES, Architecture, logits_without_ties, random_tokens
 
 FOLDER = Path(__file__).resolve().parent.parent / "tests/data/golden"
 NUM_TOKENS = 136  # Past two chunks of 64, and past the sparse attention's budget.
+NUM_DRAFT_CASES = 6
 
 # Published files keep these matrices in the wide formats.
 PRECISE_MATRICES = ("gate_inp", "ssm_alpha", "ssm_beta", "inject", "indexer.k")
@@ -65,6 +67,66 @@ def save(writer: gguf.GGUFWriter) -> None:
     writer.close()
 
 
+def draft_shapes(architecture: Architecture, config: Any, trunk: dict[str, Floats]) -> dict[str, tuple[int, ...]]:
+    """An attention layer like the model's, with the variations that files may have."""
+    like = f"blk.{next(i for i, kind in enumerate(config.layer_types) if kind != 'linear_attention')}."
+    shapes = {name.removeprefix(like): values.shape for name, values in trunk.items() if name.startswith(like)}
+    width = config.hidden_size
+    own = {"enorm": (width,), "hnorm": (width * getattr(config, "hc_count", 1),), "eh_proj": (width, 2 * width)}
+    if architecture.name == "qwen4exp":  # With more experts than the model, as when that is pruned.
+        own |= {f"hc_head_{part}": trunk[f"output_hc_{part}.weight"].shape for part in ("norm", "down", "up")}
+        for name in shapes:
+            if name.endswith(("_exps.weight", "gate_inp.weight")):
+                shapes[name] = (shapes[name][0] + 2, *shapes[name][1:])
+    elif architecture.name == "qwen35moe":
+        own["shared_head_norm"] = (width,)
+    else:
+        own |= dict.fromkeys(("embed_tokens", "shared_head_head"), (config.vocab_size, width))
+    return shapes | {f"nextn.{stem}.weight": shape for stem, shape in own.items()}
+
+
+def write_draft_file(
+    architecture: Architecture, model: Any, trunk: dict[str, Floats], rng: np.random.Generator
+) -> dict[str, Floats]:
+    writer = gguf.GGUFWriter(FOLDER / f"{architecture.name}.draft.gguf", architecture.name)
+    layout.add_settings(writer, architecture, model)
+    writer.kv_data[0][f"{architecture.name}.block_count"].value += 1
+    writer.add_uint32(f"{architecture.name}.nextn_predict_layers", 1)
+    weights = {}
+    for stem, shape in draft_shapes(architecture, model.config, trunk).items():
+        name = f"blk.{model.config.num_hidden_layers}.{stem}"
+        if len(shape) == 1:
+            drawn = rng.uniform(0.6, 1.6, shape) if "norm" in name else rng.normal(0, 0.1, shape)
+            weights[name] = drawn.astype(np.float32)
+            writer.add_tensor(name, weights[name])
+        else:
+            entry = FORMATS["Q2_0" if math.prod(shape) > 100_000 and shape[-1] % 64 == 0 else "Q4_0"]
+            blocks = entry.random(rng, math.prod(shape), 1 / math.sqrt(shape[-1]))
+            add_blocks(writer, name, shape, entry, blocks)
+            weights[name] = entry.decode(blocks).reshape(shape)
+    save(writer)
+    return weights
+
+
+def write_draft_logits(architecture: Architecture, model: Any, weights: dict[str, Floats], tokens: list[int]) -> None:
+    """Row i has the logits of draft i % 3 + 1 after a prompt of the i-th length, with every token chosen greedily."""
+    layer = draft.DraftLayer(model.config, weights)
+    hidden, logits = draft.run_trunk(model, tokens)
+    lengths: list[int] = []
+    rows: list[Floats] = []
+    for length in range(3, NUM_TOKENS):
+        if len(rows) == NUM_DRAFT_CASES or (lengths and length < lengths[-1] + 15):
+            continue
+        chain = layer.chain(hidden[:length], tokens[1:length], logits[length - 1], len(rows) % 3 + 1)
+        # Rounding to 8 bits must not change a token.
+        if all(np.diff(np.sort(row)[-2:])[0] > 0.25 for row in chain[:-1]):
+            lengths.append(length)
+            rows.append(chain[-1].astype(np.float32))
+    assert len(rows) == NUM_DRAFT_CASES
+    (FOLDER / f"{architecture.name}.draft.tokens").write_text(" ".join(map(str, lengths)) + "\n")
+    np.save(FOLDER / f"{architecture.name}.draft.logits.npy", np.stack(rows))
+
+
 def write_model(architecture: Architecture, seed: int, dealer: FormatDealer) -> None:
     rng = np.random.default_rng(seed)
     model = architecture.build()
@@ -74,6 +136,7 @@ def write_model(architecture: Architecture, seed: int, dealer: FormatDealer) -> 
     layout.add_tokenizer(writer, architecture, model.config.vocab_size)
 
     previous = FORMATS["F32"]
+    weights = {}
     for name, parameter, positions in layout.tensors(architecture, model):
         shape = positions.shape
         if len(shape) == 1 or "conv1d" in name:
@@ -92,6 +155,7 @@ def write_model(architecture: Architecture, seed: int, dealer: FormatDealer) -> 
             blocks = entry.random(rng, positions.size, gain / math.sqrt(shape[-1]))
             add_blocks(writer, name, shape, entry, blocks)
             stored, previous = entry.decode(blocks).reshape(shape), entry
+        weights[name] = stored
         parameter[positions] = layout.parameter_values(architecture, name, stored)
     save(writer)
 
@@ -101,6 +165,9 @@ def write_model(architecture: Architecture, seed: int, dealer: FormatDealer) -> 
         logits = logits_without_ties(model, tokens)
     (FOLDER / f"{architecture.name}.tokens").write_text(" ".join(map(str, tokens)) + "\n")
     np.save(FOLDER / f"{architecture.name}.logits.npy", logits)
+    if architecture.is_hybrid:
+        weights |= write_draft_file(architecture, model, weights, rng)
+        write_draft_logits(architecture, model, weights, tokens)
 
 
 def write_formats() -> None:

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <atomic>
 #include <filesystem>
 
 #include "base/fail.h"
@@ -15,18 +16,22 @@ namespace {
 constexpr int kShortPrompt = 16;  // What decoding follows at depth 0.
 constexpr int kWarmUpPrompt = 512;
 constexpr int kWarmUpSteps = 8;
+constexpr double kPublishedTokensPerStep = 2.37;  // Of Flash-Next with three drafts, on real text.
 
 struct Arguments {
   ModelOptions model;
   std::vector<int> prompt_sizes = {512};
   int num_steps = 128;
   std::vector<int> depths = {0};
+  std::vector<int> draft_counts = {0};
   int repetitions = 5;
   bool profile = false;
   bool json = false;
   PresetOptions changes;
   DeviceOptions device;
   SamplingOptions sampling;
+
+  int most_drafts() const { return std::ranges::max(draft_counts); }
 };
 
 struct Subject {
@@ -37,7 +42,7 @@ struct Subject {
 Subject open_subject(const Arguments& arguments) {
   const std::vector<std::string> presets = preset_names();
   if (const auto preset = std::ranges::find(presets, arguments.model.path); preset != presets.end()) {
-    return {arguments.changes.synthesize(*preset), *preset + arguments.changes.suffix()};
+    return {arguments.changes.synthesize(*preset, arguments.most_drafts() > 0), *preset + arguments.changes.suffix()};
   }
   if (!arguments.changes.suffix().empty()) fail("--layers, --experts and --type change a preset, not a file");
   const std::string path = arguments.model.resolve();
@@ -72,8 +77,9 @@ class Timer {
       : arguments_(arguments),
         vocabulary_size_(model.info().vocabulary_size),
         sampling_(arguments.sampling.over(model.default_sampling())),
-        engine_(arguments.device.load(model, context)) {
+        engine_(arguments.device.load(model, context, arguments.most_drafts() > 0)) {
     sampling_.seed = sampling_.seed.value_or(0);
+    if (arguments.most_drafts() > 0 && !engine_.has_draft_layer()) fail("--drafts needs a model with an MTP layer");
   }
 
   std::string device() const { return engine_.device_description(); }
@@ -93,7 +99,8 @@ class Timer {
     std::vector<double> times;
     times.reserve(2 + kWarmUpSteps + arguments_.num_steps);
     generate(std::max(depth, kShortPrompt), 1 + kWarmUpSteps + arguments_.num_steps,
-             [&](int32_t /*token*/, std::string_view /*text*/) { times.push_back(stopwatch.seconds()); });
+             {.on_token = [&](int32_t /*token*/, std::string_view /*text*/) { times.push_back(stopwatch.seconds()); },
+              .drafting = {0}});
     const int64_t num_stretches = std::min(arguments_.repetitions, arguments_.num_steps);
     std::vector<double> samples;
     for (int64_t i = 0; i < num_stretches; ++i) {
@@ -104,14 +111,41 @@ class Timer {
     return median(samples);
   }
 
+  struct Speculation {
+    double step_seconds;
+    double tokens_per_step;
+  };
+
+  // Each reply is cancelled, since a limit of tokens would leave its last steps fewer drafts. The first only warms up.
+  Speculation speculate(int depth, int num_drafts) {
+    std::vector<double> seconds;
+    std::vector<double> tokens;
+    for (int i = 0; i <= arguments_.repetitions; ++i) {
+      std::atomic<bool> is_done = false;
+      int num_tokens = 0;
+      const auto count = [&](int32_t /*token*/, std::string_view /*text*/) {
+        is_done = ++num_tokens > arguments_.num_steps;
+      };
+      const Reply reply = generate(std::max(depth, kShortPrompt), std::nullopt,
+                                   {.cancel = &is_done,
+                                    .on_token = count,
+                                    .drafting = {.max_drafts = num_drafts, .adaptive = false, .lookup = false}});
+      if (i == 0) continue;
+      seconds.push_back(reply.decode_seconds / reply.num_decode_steps);
+      tokens.push_back(1 + static_cast<double>(reply.num_accepted_drafts) / reply.num_decode_steps);
+    }
+    return {median(seconds), median(tokens)};
+  }
+
  private:
-  Reply generate(int prompt_size, int reply_size, std::function<void(int32_t, std::string_view)> on_token = {}) {
+  Reply generate(int prompt_size, std::optional<int> reply_size, GenerateOptions options = {}) {
     std::vector<int32_t> prompt(prompt_size);
     for (int i = 0; i < prompt_size; ++i) prompt[i] = static_cast<int32_t>(mix_bits(i) % vocabulary_size_);
     engine_.reset();
-    return engine_.generate(
-        prompt,
-        {.max_tokens = reply_size, .sampling = sampling_, .ignore_stop = true, .on_token = std::move(on_token)});
+    options.max_tokens = reply_size;
+    options.sampling = sampling_;
+    options.ignore_stop = true;
+    return engine_.generate(prompt, options);
   }
 
   const Arguments& arguments_;
@@ -120,11 +154,29 @@ class Timer {
   Engine engine_;
 };
 
+Row decode_row(Timer& timer, const Model& model, const std::string& name, int depth) {
+  const double seconds = timer.step_seconds(depth);
+  return {"decode/" + name,
+          seconds,
+          {{"tokens_per_s", "tokens/s", 1 / seconds},
+           {"gb_per_s", "GB/s", static_cast<double>(model.info().bytes_per_token) / seconds / 1e9}}};
+}
+
+Row speculation_row(Timer& timer, const std::string& name, int depth, int num_drafts) {
+  const auto [seconds, tokens_per_step] = timer.speculate(depth, num_drafts);
+  Row row = {
+      str("speculate/{}/drafts{}", name, num_drafts), seconds, {{"tokens_per_step", "tokens a step", tokens_per_step}}};
+  if (num_drafts == 3) {
+    row.figures.push_back({"projected_tokens_per_s", "tokens/s if 2.37 a step", kPublishedTokensPerStep / seconds});
+  }
+  return row;
+}
+
 void bench_model(const Arguments& arguments) {
   int context = std::ranges::max(arguments.prompt_sizes) + 1;
   if (arguments.num_steps > 0) {
     const int depth = std::max(std::ranges::max(arguments.depths), kShortPrompt);
-    context = std::max(context, depth + 1 + kWarmUpSteps + arguments.num_steps);
+    context = std::max(context, depth + 1 + kWarmUpSteps + arguments.num_steps + 3 * arguments.most_drafts());
   }
   if (context == 1) fail("with -p 0 and -n 0 there is nothing to time");
 
@@ -146,11 +198,11 @@ void bench_model(const Arguments& arguments) {
     add({str("prompt/{}/t{}", name, size), seconds, {{"tokens_per_s", "tokens/s", size / seconds}}});
   }
   for (const int depth : arguments.num_steps > 0 ? arguments.depths : std::vector<int>()) {
-    const double seconds = timer.step_seconds(depth);
-    add({depth > 0 ? str("decode/{}/depth{}", name, depth) : "decode/" + name,
-         seconds,
-         {{"tokens_per_s", "tokens/s", 1 / seconds},
-          {"gb_per_s", "GB/s", static_cast<double>(model.info().bytes_per_token) / seconds / 1e9}}});
+    for (const int count : arguments.draft_counts) {
+      Row row = count == 0 ? decode_row(timer, model, name, depth) : speculation_row(timer, name, depth, count);
+      if (depth > 0) row.name += str("/depth{}", depth);
+      add(row);
+    }
   }
   report.finish();
 }
@@ -161,6 +213,7 @@ void add_bench_model(Command parent) {
   const Command command = parent.add_command("model", "Time reading prompts and decoding",
                                              "  basalt bench model -m model.gguf\n"
                                              "  basalt bench model 35b-a3b-q4_k -p 512,8192 -d 0,32768 --json\n"
+                                             "  basalt bench model flash-next-iq3_s -p 0 --drafts 3\n"
                                              "  basalt bench model flash-next-iq3_s --layers 4 --experts 64");
   Arguments& arguments = command.runs(bench_model);
   std::string help = "A GGUF file, a folder of safetensors, or a preset to make in memory:";
@@ -169,6 +222,8 @@ void add_bench_model(Command parent) {
   command.option("-p,--n-prompt", "N,...", arguments.prompt_sizes, "Prompt lengths; 0 for none").between(0, kMaxTokens);
   command.option("-n,--n-gen", "N", arguments.num_steps, "Tokens to decode; 0 for none").between(0, kMaxTokens);
   command.option("-d,--n-depth", "N,...", arguments.depths, "Decode after this many tokens").between(0, kMaxTokens);
+  command.option("--drafts", "N,...", arguments.draft_counts, "Verify this many MTP drafts in each step")
+      .between(0, Drafting::kMaxDrafts);
   command.option("-r,--repetitions", "N", arguments.repetitions, "Samples behind each median").between(1, 1000);
   command.flag("--profile", arguments.profile, "Also time each kind of stage in the last step of each row");
   command.flag("--json", arguments.json, "Print JSON instead of a table");

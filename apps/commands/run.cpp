@@ -21,7 +21,10 @@ struct Arguments {
   bool raw = false;
   int max_tokens = -1;
   bool ignore_stop = false;
+  std::vector<std::string> stop_strings;
   int context = 0;
+  std::string draft_path;
+  int max_drafts = Drafting::kMaxDrafts;
   DeviceOptions device;
   SamplingOptions sampling;
 };
@@ -31,7 +34,13 @@ std::string describe_speed(const Reply& reply) {
                          reply.num_prompt_tokens / reply.prompt_seconds);
   if (reply.num_cached_tokens > 0) line += str(" after {} cached", reply.num_cached_tokens);
   line += str(", wrote {}", reply.tokens.size());
-  if (reply.num_decode_steps > 0) line += str(" ({:.1f} tokens/s)", reply.num_decode_steps / reply.decode_seconds);
+  const double num_decoded = reply.num_decode_steps + reply.num_accepted_drafts;
+  if (num_decoded > 0) line += str(" ({:.1f} tokens/s)", num_decoded / reply.decode_seconds);
+  if (reply.num_drafts > 0) {
+    line +=
+        str(", accepted {} of {} drafts ({:.0f}%), {:.2f} tokens a step", reply.num_accepted_drafts, reply.num_drafts,
+            100.0 * reply.num_accepted_drafts / reply.num_drafts, num_decoded / reply.num_decode_steps);
+  }
   return line;
 }
 
@@ -49,11 +58,14 @@ ChatMessage as_message(std::string_view text) {
 class Session {
  public:
   Session(const Arguments& arguments, const Model& model)
-      : arguments_(arguments), model_(model), engine_(arguments.device.load(model, arguments.context)) {}
+      : arguments_(arguments),
+        model_(model),
+        engine_(arguments.device.load(model, arguments.context, arguments.max_drafts > 0)) {}
 
   std::string description() const {
-    return str("A {} model of {}, on {}, with a context of {} tokens", model_.info().architecture,
-               format_bytes(model_.info().size_bytes), engine_.device_description(), format_count(engine_.context()));
+    return str("A {} model{} of {}, on {}, with a context of {} tokens", model_.info().architecture,
+               engine_.has_draft_layer() ? " with MTP" : "", format_bytes(model_.info().size_bytes),
+               engine_.device_description(), format_count(engine_.context()));
   }
 
   // Streams the reply to standard output.
@@ -64,7 +76,9 @@ class Session {
                  .sampling = arguments_.sampling.over(model_.default_sampling()),
                  .ignore_stop = arguments_.ignore_stop,
                  .cancel = &interrupt.raised(),
-                 .on_token = [](int32_t /*token*/, std::string_view text) { print(text); }});
+                 .on_token = [](int32_t /*token*/, std::string_view text) { print(text); },
+                 .stop_strings = arguments_.stop_strings,
+                 .drafting = {arguments_.max_drafts}});
     if (!reply.text.ends_with('\n')) print("\n");
     if (reply.finish_reason == FinishReason::kContextFull) note("The context is full; -c sets a larger one.");
     if (reply.prompt_seconds > 0) note(describe_speed(reply));
@@ -139,7 +153,7 @@ void run(const Arguments& arguments) {
     note(str("No model was named with -m or -hf, so this is {}.", kDefaultModel));
     source.repository = kDefaultModel;
   }
-  (arguments.prompt.is_given() ? answer_once : chat)(arguments, source.open());
+  (arguments.prompt.is_given() ? answer_once : chat)(arguments, Model::open(source.resolve(), arguments.draft_path));
 }
 
 }  // namespace
@@ -161,10 +175,16 @@ void add_run(Command parent) {
   command.option("-n,--n-predict", "N", arguments.max_tokens, "The most tokens in a reply; -1 for no limit")
       .between(-1, kMaxTokens);
   command.flag("--ignore-eos", arguments.ignore_stop, "Go on past the end of the reply");
+  command.repeated("--stop", "TEXT", arguments.stop_strings, "End the reply before this text; may be repeated");
   command
       .option("-c,--ctx-size", "N", arguments.context,
               "Tokens of context; by default the model's, up to 32,768 and what fits")
       .between(0, kMaxTokens);
+  command.section("SPECULATION (it changes the speed, and never the reply)");
+  command.option("--draft,--model-draft", "FILE", arguments.draft_path,
+                 "The side file of an MTP layer; by default one beside the model");
+  command.option("--draft-max", "N", arguments.max_drafts, "The most drafts in a step; 0 turns speculation off")
+      .between(0, Drafting::kMaxDrafts);
   arguments.device.declare_for_engine(command);
   arguments.sampling.declare(command);
 }

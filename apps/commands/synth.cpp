@@ -9,11 +9,12 @@ namespace {
 struct Arguments {
   std::string preset;
   std::string output_path;
+  bool draft_layer = false;
   PresetOptions changes;
 };
 
 void synth(const Arguments& arguments) {
-  const Model model = arguments.changes.synthesize(arguments.preset);
+  const Model model = arguments.changes.synthesize(arguments.preset, arguments.draft_layer);
   model.save(arguments.output_path);
   note(str("Wrote {} ({} of random weights)", arguments.output_path, format_bytes(model.info().size_bytes)));
 }
@@ -27,6 +28,7 @@ void add_synth(Command parent) {
   command.option("preset", "NAME", arguments.preset, "The model to imitate").one_of(preset_names()).required();
   command.option("-o,--out", "FILE", arguments.output_path, "The GGUF file to write").required();
   arguments.changes.declare(command);
+  command.flag("--mtp", arguments.draft_layer, "Add the MTP layer");
 }
 
 }  // namespace basalt::app

@@ -36,7 +36,7 @@ struct ModelInfo {
 
   std::string name;  // May be empty.
   std::string architecture;
-  int num_layers = 0;  // Without an MTP block.
+  int num_layers = 0;  // Without an MTP layer.
   int num_attention_layers = 0;
   int width = 0;
   int vocabulary_size = 0;
@@ -48,6 +48,7 @@ struct ModelInfo {
   size_t bytes_per_token = 0;   // The weights that decoding one token reads.
   std::vector<Format> formats;  // The largest first.
   bool has_chat_template = false;
+  bool has_draft_layer = false;  // An MTP layer, in the file or from a side file.
 };
 
 struct Sampling {
@@ -62,11 +63,24 @@ struct Sampling {
   std::optional<uint64_t> seed = {};  // Without one, each reply draws its own.
 };
 
+// Speculation: each step verifies some drafts of the next tokens. It changes the speed, and never a token.
+struct Drafting {
+  static constexpr int kMaxDrafts = 15;
+
+  int max_drafts = kMaxDrafts;  // In one step. 0 turns speculation off.
+  bool adaptive = true;         // Take as many as pay, by measured acceptance and cost. Otherwise all that can be had.
+  bool lookup = true;           // Draft from earlier text, as well as with the model's MTP layer.
+  // Replaces the look-up, for a caller who expects a certain reply. It gets the prompt and the reply so far, and
+  // returns drafts of the next tokens, or none.
+  std::function<std::vector<int32_t>(std::span<const int32_t> tokens)> predict = {};
+};
+
 // A model's file, checked and mapped, with its tokenizer. No weights are read. It is immutable and cheap to copy.
 class Model {
  public:
-  // Takes a GGUF file, or any part of a split one.
-  static Model open(const std::string& path);
+  // Takes a GGUF file, or any part of a split one. `draft_path` names a side file with its MTP layer, which is refused
+  // if it does not fit. Without it, a model that could have such a layer takes one that lies beside it and fits.
+  static Model open(const std::string& path, const std::string& draft_path = {});
   // Made in memory. It has no tokenizer.
   static Model synthesize(const SynthOptions& options);
 
@@ -106,6 +120,7 @@ struct LoadOptions {
   Type cache_type = Type::kF16;  // Of keys and values. Q8_0 takes 53% of the memory, and rounds them more.
   std::function<void(std::string_view line)> on_notice = {};
   std::function<void(size_t loaded_bytes, size_t total_bytes)> on_progress = {};
+  bool draft_layer = true;  // Load the model's MTP layer, if it has one and memory allows.
 };
 
 struct GenerateOptions {
@@ -115,20 +130,25 @@ struct GenerateOptions {
   // Read between prompt chunks and between steps. A signal handler or another thread may set it.
   const std::atomic<bool>* cancel = nullptr;
   // Called for each token of the reply, with the characters that it completes: valid UTF-8, perhaps empty, and always
-  // empty without a tokenizer. If the reply ends inside a character, a last call brings U+FFFD and the token -1.
+  // empty without a tokenizer. Text that may begin a stop string is held back. A last call with the token -1 brings any
+  // that is left, and U+FFFD if the reply ends inside a character.
   std::function<void(int32_t token, std::string_view text)> on_token = {};
+  std::vector<std::string> stop_strings = {};  // The text ends before the first of these.
+  Drafting drafting = {};
 };
 
 enum class FinishReason : uint8_t { kStop, kMaxTokens, kContextFull, kCancelled };
 
 struct Reply {
   std::string text;
-  std::vector<int32_t> tokens;  // Without the one that stopped the reply.
+  std::vector<int32_t> tokens;  // Without a stop token, but with the one that completed a stop string.
   FinishReason finish_reason = FinishReason::kStop;
 
   int num_cached_tokens = 0;  // The start of the prompt, which the engine had already read.
   int num_prompt_tokens = 0;  // The rest, read in `prompt_seconds`, which ends with the first token drawn.
-  int num_decode_steps = 0;   // One for each later token, in `decode_seconds`.
+  int num_decode_steps = 0;  // Each draws one later token, and one for each draft that it accepts, in `decode_seconds`.
+  int num_drafts = 0;
+  int num_accepted_drafts = 0;
   double prompt_seconds = 0;
   double decode_seconds = 0;
 };
@@ -159,12 +179,13 @@ class Engine {
   Device device() const;                   // Never kAuto.
   std::string device_description() const;  // "NVIDIA H100 80GB HBM3", "CPU, AVX2, 8 threads".
   int context() const;
+  bool has_draft_layer() const;
 
   // `prompt` is the whole sequence: in a chat, every turn so far. What it shares with the last call is not read again,
   // where the model allows. After an error, or an exception from the callback, the engine is still usable.
   Reply generate(std::span<const int32_t> prompt, const GenerateOptions& options = {});
 
-  // Starts a new sequence, and passes the logits that follow each token to `on_logits`, in order.
+  // Passes the logits that follow each token to `on_logits`, in order. It forgets the sequence, before and after.
   void compute_logits(std::span<const int32_t> tokens, const LogitsOptions& options,
                       const std::function<void(int position, std::span<const float> logits)>& on_logits);
 

@@ -19,6 +19,7 @@ struct SynthOptions {
   // Replaces the preset's quantized formats. An n-gram table, and a matrix whose rows cannot hold its blocks, get
   // IQ4_NL.
   std::optional<Type> type = {};
+  bool draft_layer = false;  // Adds an MTP layer, to a preset whose model has one.
 };
 
 std::vector<std::string_view> synth_presets();

@@ -7,12 +7,11 @@
 #include "backends/backends.h"
 #include "base/fail.h"
 #include "base/timing.h"
+#include "engine/decoder.h"
 #include "engine/memory_plan.h"
 #include "engine/model_parts.h"
 #include "engine/sampling.h"
-#include "engine/sequence.h"
 #include "model/loader.h"
-#include "text/stream_decoder.h"
 
 namespace basalt {
 namespace {
@@ -26,6 +25,7 @@ struct Placement {
   Device device;
   std::unique_ptr<Backend> backend;
   SequenceLimits limits;
+  std::unique_ptr<const model::Checkpoint> trimmed;  // The model without its MTP layer, if that is left out.
 };
 
 void notify(const LoadOptions& options, std::string_view line) {
@@ -36,9 +36,20 @@ Placement place_on(Device device, const model::Checkpoint& checkpoint, const Loa
   std::unique_ptr<Backend> backend = device == Device::kCuda  ? make_cuda_backend()
                                      : device == Device::kCpu ? make_cpu_backend(options.num_threads)
                                                               : make_reference_backend();
-  const SequenceLimits limits = plan_memory(
-      checkpoint, *backend, {options.context, device == Device::kCuda ? kGpuChunk : kCpuChunk, options.cache_type});
-  return {device, std::move(backend), limits};
+  const SequenceLimits wanted{options.context, device == Device::kCuda ? kGpuChunk : kCpuChunk, options.cache_type};
+  const auto fit = [&](std::unique_ptr<const model::Checkpoint> trimmed) {
+    const SequenceLimits limits = plan_memory(trimmed ? *trimmed : checkpoint, *backend, wanted);
+    return Placement{device, std::move(backend), limits, std::move(trimmed)};
+  };
+  if (!checkpoint.geometry().draft) return fit(nullptr);
+  if (options.draft_layer) {
+    try {
+      return fit(nullptr);
+    } catch (const Error& error) {
+      notify(options, str("leaving out the MTP layer: {}", error.what()));
+    }
+  }
+  return fit(std::make_unique<model::Checkpoint>(checkpoint.without_draft_layer()));
 }
 
 Placement place(const model::Checkpoint& checkpoint, const LoadOptions& options) {
@@ -74,60 +85,20 @@ void give_notices(const model::Checkpoint& checkpoint, const LoadOptions& option
   }
 }
 
-[[noreturn]] void fail_on_logits(size_t position) {
-  fail("the logits at position {} are NaN or infinite; the model's weights may be damaged", position);
-}
-
-bool is_cancelled(const GenerateOptions& options) { return options.cancel != nullptr && options.cancel->load(); }
-
-// Collects a reply's tokens and text, and hands them to the caller as they come.
-class ReplyWriter {
- public:
-  ReplyWriter(const Tokenizer* tokenizer, const GenerateOptions& options, Reply& reply)
-      : tokenizer_(tokenizer), options_(options), reply_(reply) {
-    if (tokenizer != nullptr) decoder_.emplace(*tokenizer);
-  }
-
-  bool stops_at(int32_t token) const {
-    return !options_.ignore_stop && is_spelled(token) && tokenizer_->is_stop(token);
-  }
-
-  void push(int32_t token) {
-    reply_.tokens.push_back(token);
-    emit(token, decoder_ && is_spelled(token) ? decoder_->push(token) : std::string());
-  }
-
-  void finish() {
-    const std::string rest = decoder_ ? decoder_->finish() : std::string();
-    if (!rest.empty()) emit(-1, rest);
-  }
-
- private:
-  // A head may have more rows than the tokenizer has tokens.
-  bool is_spelled(int32_t token) const { return tokenizer_ != nullptr && token < tokenizer_->size(); }
-
-  void emit(int32_t token, const std::string& text) {
-    reply_.text += text;
-    if (options_.on_token) options_.on_token(token, text);
-  }
-
-  const Tokenizer* tokenizer_;
-  const GenerateOptions& options_;
-  Reply& reply_;
-  std::optional<StreamDecoder> decoder_;
-};
-
 }  // namespace
 
 struct Engine::Parts {
   Parts(Model source, Placement where, const LoadOptions& options)
       : model(std::move(source)),
         placement(std::move(where)),
-        weights(model.parts_->checkpoint, *placement.backend, options.on_progress),
+        checkpoint(placement.trimmed ? *placement.trimmed : model.parts_->checkpoint),
+        weights(checkpoint, *placement.backend, options.on_progress),
         pool_memory(*placement.backend),
-        pool(model.parts_->checkpoint.geometry(), placement.limits.context, placement.limits.cache_type,
-             *placement.backend, pool_memory),
-        sequence(model.parts_->checkpoint, weights.weights(), *placement.backend, pool, placement.limits) {}
+        pool(checkpoint.geometry(), placement.limits.context, placement.limits.cache_type, *placement.backend,
+             pool_memory),
+        sequence(checkpoint, weights.weights(), *placement.backend, pool, placement.limits),
+        // The reference takes a GPU's order of work, so that it can be tested without one.
+        decoder(sequence, checkpoint, placement.limits.context, placement.device != Device::kCpu) {}
 
   void check_prompt(std::span<const int32_t> tokens) const {
     if (tokens.empty()) fail("the prompt is empty");
@@ -147,57 +118,48 @@ struct Engine::Parts {
     return tokens.subspan(sequence.size(), std::min(count, tokens.size() - sequence.size()));
   }
 
-  // Reads the rest of the prompt and draws the first token, unless it is cancelled first.
-  std::optional<int32_t> read_prompt(std::span<const int32_t> prompt, const GenerateOptions& options) {
-    while (!is_cancelled(options)) {
+  // The tokenizer is made only for a caller who wants text.
+  void learn_stop_tokens(const Tokenizer* tokenizer) {
+    if (tokenizer == nullptr || std::exchange(knows_stop_tokens, true)) return;
+    std::vector<uint8_t> is_stop(std::min<size_t>(model.info().vocabulary_size, tokenizer->size()));
+    for (size_t token = 0; token < is_stop.size(); ++token) {
+      is_stop[token] = static_cast<uint8_t>(tokenizer->is_stop(static_cast<int32_t>(token)));
+    }
+    sequence.set_last_tokens(is_stop);
+  }
+
+  // Reads the rest of the prompt and draws the first token. Returns false if it is cancelled first.
+  bool read_prompt(std::span<const int32_t> prompt, const GenerateOptions& options) {
+    while (sequence.size() < prompt.size()) {
+      if (options.cancel != nullptr && options.cancel->load()) return false;
+      const size_t first = sequence.size();
       const std::span<const int32_t> chunk = next_of(prompt, placement.limits.chunk);
-      if (prompt.size() - sequence.size() <= kLongestDecodedPrompt) {
-        sequence.decode(chunk);
-        return drawn_token();
-      }
-      sequence.read(chunk);
-      if (sequence.size() == prompt.size()) {
-        sequence.draw_after_chunk();
-        return drawn_token();
-      }
+      sequence.read(chunk, prompt.size() - first <= kLongestDecodedPrompt ? Phase::kDecode : Phase::kPrompt);
+      sequence.brief_draft_layer(prompt.subspan(first + 1, std::min(chunk.size(), prompt.size() - first - 1)));
     }
-    return std::nullopt;
-  }
-
-  int32_t drawn_token() {
-    const int32_t token = sequence.drawn_token();
-    if (token != Sample::kNotFinite) return token;
-    const size_t position = sequence.size() - 1;
-    sequence.clear();
-    fail_on_logits(position);
-  }
-
-  FinishReason write_reply(int32_t token, const GenerateOptions& options, ReplyWriter& writer, Reply& reply) {
-    if (options.max_tokens == 0) return FinishReason::kMaxTokens;
-    while (!writer.stops_at(token)) {
-      writer.push(token);
-      if (options.max_tokens == std::ssize(reply.tokens)) return FinishReason::kMaxTokens;
-      if (std::cmp_equal(sequence.size(), placement.limits.context)) return FinishReason::kContextFull;
-      if (is_cancelled(options)) return FinishReason::kCancelled;
-      sequence.decode({&token, 1});
-      token = drawn_token();
-      ++reply.num_decode_steps;
-    }
-    return FinishReason::kStop;
+    sequence.draw();
+    sequence.await_draws();
+    return true;
   }
 
   Model model;
   Placement placement;
+  const model::Checkpoint& checkpoint;
   model::LoadedWeights weights;
   model::Allocator pool_memory;
   model::PagePool pool;
   Sequence sequence;
+  Decoder decoder;
+  bool knows_stop_tokens = false;
 };
 
 Engine::Engine(const Model& model, const LoadOptions& options) {
   const model::Checkpoint& checkpoint = model.parts_->checkpoint;
   Placement placement = place(checkpoint, options);
   give_notices(checkpoint, options, placement.limits.context);
+  if (const std::string& refusal = model.parts_->draft_refusal; options.draft_layer && !refusal.empty()) {
+    notify(options, "MTP is unavailable: " + refusal);
+  }
   parts_ = std::make_unique<Parts>(model, std::move(placement), options);
 }
 
@@ -211,6 +173,8 @@ std::string Engine::device_description() const { return parts_->placement.backen
 
 int Engine::context() const { return parts_->placement.limits.context; }
 
+bool Engine::has_draft_layer() const { return parts_->checkpoint.geometry().draft.has_value(); }
+
 Reply Engine::generate(std::span<const int32_t> prompt, const GenerateOptions& options) {
   const Model::Parts& source = *parts_->model.parts_;
   Sequence& sequence = parts_->sequence;
@@ -219,20 +183,22 @@ Reply Engine::generate(std::span<const int32_t> prompt, const GenerateOptions& o
     fail("the number of tokens to generate is {}, but must be 0 or more", limit);
   }
   const SamplingRule rule = make_rule(options.sampling ? *options.sampling : parts_->model.default_sampling());
+  check_drafting(options.drafting);
   Reply reply;
-  ReplyWriter writer(source.tokenizer.find(source.metadata()), options, reply);
+  const Tokenizer* tokenizer = source.tokenizer.find(source.metadata());
+  ReplyWriter writer(tokenizer, options, reply);
+  parts_->learn_stop_tokens(tokenizer);
 
   Stopwatch stopwatch;
   sequence.start_reply(rule);
   // The last token is always read, for its logits.
   sequence.keep_prefix_of(prompt.first(prompt.size() - 1));
   reply.num_cached_tokens = static_cast<int>(sequence.size());
-  const std::optional<int32_t> first_token = parts_->read_prompt(prompt, options);
+  const bool is_read = parts_->read_prompt(prompt, options);
   reply.num_prompt_tokens = static_cast<int>(sequence.size()) - reply.num_cached_tokens;
   reply.prompt_seconds = stopwatch.lap_seconds();
 
-  reply.finish_reason =
-      first_token ? parts_->write_reply(*first_token, options, writer, reply) : FinishReason::kCancelled;
+  reply.finish_reason = is_read ? parts_->decoder.write_reply(options, writer, reply) : FinishReason::kCancelled;
   reply.decode_seconds = stopwatch.lap_seconds();
   writer.finish();
   return reply;
@@ -252,31 +218,38 @@ void Engine::compute_logits(std::span<const int32_t> tokens, const LogitsOptions
     sequence.copy_logits(rows);
     for (int i = std::max(options.first_position, first_position) - first_position; i < count; ++i) {
       const std::span<const float> row = std::span(rows).subspan(i * row_size, row_size);
-      if (!std::ranges::all_of(row, [](float logit) { return std::isfinite(logit); })) {
-        sequence.clear();
+      if (!std::ranges::all_of(row, [](float logit) { return std::isfinite(logit); }))
         fail_on_logits(first_position + i);
-      }
       on_logits(first_position + i, row);
     }
   };
 
+  const auto read_all = [&] {
+    const Phase phase = options.window != 0 ? Phase::kDecode : Phase::kPrompt;
+    while (sequence.size() < tokens.size()) {
+      const auto start = static_cast<int>(sequence.size());
+      sequence.read(parts_->next_of(tokens, options.window != 0 ? options.window : parts_->placement.limits.chunk),
+                    phase);
+      const auto end = static_cast<int>(sequence.size());
+      if (end <= options.first_position) continue;
+      const int first = phase == Phase::kDecode ? start : std::max(start, options.first_position);
+      for (int position = first; position < end; position += kMaxWindow) {
+        const int count = std::min(kMaxWindow, end - position);
+        sequence.compute_logits(position - start, count);
+        report(position, count);
+      }
+    }
+  };
+
+  // The MTP layer sees none of these tokens, so no reply may build on them.
   sequence.clear();
-  sequence.start_reply({});
-  while (sequence.size() < tokens.size()) {
-    const auto start = static_cast<int>(sequence.size());
-    if (options.window != 0) {
-      sequence.decode(parts_->next_of(tokens, options.window));
-      report(start, static_cast<int>(sequence.size()) - start);
-      continue;
-    }
-    sequence.read(parts_->next_of(tokens, parts_->placement.limits.chunk));
-    const auto end = static_cast<int>(sequence.size());
-    for (int position = std::max(start, options.first_position); position < end; position += kMaxWindow) {
-      const int count = std::min(kMaxWindow, end - position);
-      sequence.compute_chunk_logits(position - start, count);
-      report(position, count);
-    }
+  try {
+    read_all();
+  } catch (...) {
+    sequence.clear();
+    throw;
   }
+  sequence.clear();
 }
 
 std::vector<StageProfile> Engine::profile_last_step() { return parts_->sequence.profile_last_step(); }

@@ -6,6 +6,7 @@
 #include "engine/model_parts.h"
 #include "engine/sampling.h"
 #include "gguf/writer.h"
+#include "model/draft_file.h"
 #include "model/synth.h"
 
 namespace basalt {
@@ -49,6 +50,7 @@ ModelInfo describe(const model::Checkpoint& checkpoint) {
       .bytes_per_token = checkpoint.bytes_per_token(),
       .formats = count_formats(file),
       .has_chat_template = ChatTemplate::is_in(file.metadata()),
+      .has_draft_layer = geometry.draft.has_value(),
   };
 }
 
@@ -58,13 +60,33 @@ Model::Parts::Parts(gguf::Model file) : checkpoint(std::move(file)), info(descri
 
 Model::Model(std::shared_ptr<const Parts> parts) : parts_(std::move(parts)) {}
 
-Model Model::open(const std::string& path) {
+Model Model::open(const std::string& path, const std::string& draft_path) {
   gguf::Model file = gguf::Model::open(path);
+  std::shared_ptr<Parts> parts;
   try {
-    return Model(std::make_shared<Parts>(std::move(file)));
+    parts = std::make_shared<Parts>(std::move(file));
   } catch (const Error& error) {
     fail("{}: {}", path, error.what());
   }
+
+  const auto with_draft = [&](const std::string& side_path) {
+    const gguf::Model side = gguf::Model::open(side_path);
+    try {
+      return Model(std::make_shared<Parts>(model::join_draft_file(parts->checkpoint.file(), side)));
+    } catch (const Error& error) {
+      fail("the draft file {} does not fit the model: {}", side_path, error.what());
+    }
+  };
+  if (!draft_path.empty()) return with_draft(draft_path);
+  if (parts->info.has_draft_layer || !parts->checkpoint.geometry().architecture.hybrid) return Model(parts);
+  for (const std::string& side_path : model::find_draft_files(path)) {
+    try {
+      return with_draft(side_path);
+    } catch (const Error& error) {
+      if (parts->draft_refusal.empty()) parts->draft_refusal = error.what();
+    }
+  }
+  return Model(parts);
 }
 
 Model Model::synthesize(const SynthOptions& options) {

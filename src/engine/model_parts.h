@@ -47,6 +47,7 @@ struct Model::Parts {
 
   model::Checkpoint checkpoint;
   ModelInfo info;
+  std::string draft_refusal;  // Why a side file that was found beside the model is not used.
   // Logits need neither of these, so a model with a tokenizer or template that cannot be used still opens.
   Lazy<Tokenizer> tokenizer;
   Lazy<ChatTemplate> chat_template;

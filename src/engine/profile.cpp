@@ -31,6 +31,7 @@ struct KindName {
   std::string operator()(const MixStreams& /*op*/) const { return "mix streams"; }
   std::string operator()(const AddNgrams& /*op*/) const { return "add n-grams"; }
   std::string operator()(const DeltaRule& /*op*/) const { return "delta rule"; }
+  std::string operator()(const DraftInput& /*op*/) const { return "join"; }
   std::string operator()(const Sample& /*op*/) const { return "sample"; }
 
   // Layers of different block sizes cannot read each other's selection.
@@ -105,7 +106,7 @@ class Tally {
 
   void operator()(const AddNgrams& op) {
     add_activations((3 * op.num_streams + 1) * op.width);
-    total_.size_bytes += op.history_size() * sizeof(float);
+    total_.size_bytes += static_cast<size_t>(op.num_taps) * op.num_streams * op.width * sizeof(float);
   }
 
   void operator()(const DeltaRule& op) {
@@ -129,7 +130,12 @@ class Tally {
     add_multiplications(seen * 2 * op.num_heads * op.head_width);
   }
 
-  void operator()(const Sample& op) { total_.size_bytes += op.vocabulary_size * sizeof(float); }
+  void operator()(const DraftInput& op) {
+    add_activations((2 * op.num_streams + 1) * op.width());
+    add_product(*op.projection, 1, op.num_streams);
+  }
+
+  void operator()(const Sample& op) { add_activations(op.vocabulary_size); }
 
  private:
   size_t end_position() const { return first_position_ + num_tokens_; }
@@ -170,7 +176,7 @@ class Tally {
 }  // namespace
 
 std::vector<StageProfile> profile(Backend& backend, const Step& step, std::span<const Operation> operations) {
-  const auto wait = [&] { read(backend, step.position, 1); };
+  const auto wait = [&] { backend.wait(); };
   std::vector<StageProfile> profiles;
   for (Kind& kind : sort_by_kind(operations)) {
     // The layers share their activations, so all stages of the kind get the true inputs of the first: its routing too.

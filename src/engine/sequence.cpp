@@ -1,45 +1,18 @@
 #include "engine/sequence.h"
 
 #include <algorithm>
-#include <cstring>
-#include <utility>
 
 #include "base/fail.h"
-#include "base/portable.h"
-#include "engine/profile.h"
 #include "model/ngrams.h"
 
 namespace basalt {
 namespace {
 
-// All that the host tells a step lies together, so that it takes one copy. These are offsets in bytes.
-struct InputLayout {
-  static constexpr size_t kAlignment = 64;
-  static constexpr size_t kFirstPosition = 0;
-  static constexpr size_t kLastPosition = 16;
-  static constexpr size_t kTokens = 32;
-
-  InputLayout(const model::Geometry& geometry, size_t num_tokens)
-      : ngram_embeddings(round_up(kTokens + num_tokens * sizeof(int32_t), kAlignment)),
-        size_bytes(ngram_embeddings + num_tokens * geometry.ngrams.width() * sizeof(float)) {}
-
-  size_t ngram_embeddings;
-  size_t size_bytes;
-};
+constexpr size_t kTokensPerRelease = 16;
 
 int max_step_size(SequenceLimits limits) { return std::max(limits.chunk, kMaxWindow); }
 
 }  // namespace
-
-Sequence::Memory::Memory(const model::Geometry& geometry, const model::PagePool& pool, SequenceLimits limits,
-                         model::Allocator& allocator)
-    : state(geometry, limits.context, pool, allocator),
-      activations(geometry, max_step_size(limits), allocator),
-      inputs(allocator.take<std::byte>(InputLayout(geometry, max_step_size(limits)).size_bytes)),
-      logits(allocator.take<float>(static_cast<size_t>(kMaxWindow) * geometry.vocabulary_size)),
-      rule(allocator.take<SamplingRule>(1)),
-      counts(allocator.take<int32_t>(geometry.vocabulary_size)),
-      drawn_token(allocator.take<int32_t>(1)) {}
 
 Sequence::Sequence(const model::Checkpoint& checkpoint, const model::Weights& weights, Backend& backend,
                    model::PagePool& pool, SequenceLimits limits)
@@ -48,32 +21,29 @@ Sequence::Sequence(const model::Checkpoint& checkpoint, const model::Weights& we
       weights_(weights),
       backend_(backend),
       allocator_(backend),
-      memory_(geometry_, pool, limits, allocator_),
-      pages_(pool, backend, memory_.state.pages) {
+      memory_(geometry_, pool, limits.context, max_step_size(limits), allocator_),
+      pages_(pool, backend, memory_.state.pages),
+      programs_(geometry_, weights, memory_, backend, limits.chunk) {
   if (const gguf::Tensor* table = checkpoint.file().find(model::kNgramTableName)) {
     checkpoint.file().expect_random_reads(table->view);
   }
-  // The largest step makes the back end reserve its scratch memory now, not in the middle of a request.
-  compile_chunk(limits.chunk);
-  window_program(1);
 }
 
 size_t Sequence::size_bytes(const model::Geometry& geometry, const Backend& backend, SequenceLimits limits) {
   model::Allocator counter;
   const model::PagePool pool(geometry, limits.context, limits.cache_type, backend, counter);
-  const Memory memory(geometry, pool, limits, counter);
+  const SequenceMemory memory(geometry, pool, limits.context, max_step_size(limits), counter);
   return counter.size_bytes();
 }
 
 void Sequence::keep_prefix_of(std::span<const int32_t> tokens) {
+  tokens_.resize(size_);
   const auto first_difference = std::ranges::mismatch(tokens_, tokens).in1;
   const bool can_resume = first_difference == tokens_.end() || memory_.state.recurrent.empty();
-  if (is_intact_ && can_resume) {
-    tokens_.erase(first_difference, tokens_.end());
-    pages_.shrink(tokens_.size());
-  } else {
-    clear();
-  }
+  if (!is_intact_ || !can_resume) return clear();
+  tokens_.erase(first_difference, tokens_.end());
+  size_ = tokens_.size();
+  pages_.shrink(size_);
 }
 
 void Sequence::clear() {
@@ -81,6 +51,7 @@ void Sequence::clear() {
   is_intact_ = false;
   for (const std::span<float> part : memory_.state.recurrent) backend_.zero(part.data(), part.size_bytes());
   tokens_.clear();
+  size_ = 0;
   pages_.shrink(0);
   is_intact_ = true;
 }
@@ -90,114 +61,167 @@ void Sequence::start_reply(const SamplingRule& rule) {
   backend_.zero(memory_.counts, geometry_.vocabulary_size * sizeof(int32_t));
 }
 
-void Sequence::decode(std::span<const int32_t> tokens) {
-  Program& program = window_program(static_cast<int>(tokens.size()));
-  run(program, append(tokens, Phase::kDecode));
+void Sequence::set_last_tokens(std::span<const uint8_t> is_last) {
+  backend_.write(memory_.is_last, std::as_bytes(is_last));
 }
 
-void Sequence::read(std::span<const int32_t> tokens) {
-  std::unique_ptr<Program> program = compile_chunk(static_cast<int>(tokens.size()));
-  const std::span<const std::byte> inputs = append(tokens, Phase::kPrompt);
+void Sequence::read(std::span<const int32_t> tokens, Phase phase) {
+  make_room(size_ + tokens.size());
+  is_intact_ = false;
+  last_window_ = {static_cast<int>(tokens.size())};
+  last_phase_ = phase;
+  last_position_ = size_;
+  tokens_.resize(size_);
+  tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
+  size_ = tokens_.size();
+  fetch_ngram_embeddings(last_position_);
   // The host has prepared this chunk while the device read the last. It gets no further ahead, so that a cancelled
-  // prompt stops soon.
-  drawn_token();
-  chunk_program_ = std::move(program);
-  run(*chunk_program_, inputs);
+  // prompt stops soon. An abandoned window has also posted its draws by now.
+  backend_.wait();
+  write_inputs(last_position_, tokens);
+  send_ngram_embeddings(tokens.size());
+  programs_.read(last_window_.num_tokens, phase);
+  release_embedding_pages();
+  is_intact_ = true;
 }
 
-void Sequence::draw_after_chunk() {
-  const Step step{1, Phase::kDecode, input_at(InputLayout::kLastPosition)};
-  head_program_ = backend_.compile(step, finish_with_draw(start_pass(), step, last_step_.num_tokens - 1));
-  head_program_->run();
+void Sequence::compute_logits(int first_token, int num_tokens) {
+  programs_.compute_logits(first_token, num_tokens, last_phase_);
 }
 
-void Sequence::compute_chunk_logits(int first_token, int num_tokens) {
-  model::ForwardPass pass = start_pass();
-  pass.run_head(first_token, {memory_.logits});
-  head_program_ = backend_.compile({num_tokens, Phase::kPrompt, input_at(InputLayout::kFirstPosition)}, pass.finish());
-  head_program_->run();
+void Sequence::brief_draft_layer(std::span<const int32_t> followers) {
+  if (!geometry_.draft || followers.empty()) return;
+  backend_.write(memory_.followers, std::as_bytes(followers));
+  programs_.brief_draft_layer(static_cast<int>(followers.size()));
 }
 
-int32_t Sequence::drawn_token() {
-  int32_t token = 0;
-  backend_.read(memory_.drawn_token, std::as_writable_bytes(std::span(&token, 1)));
-  return token;
+// The last token read becomes a window of its own.
+void Sequence::draw() {
+  if (const size_t row = last_window_.num_tokens - 1; row > 0) {
+    float* residual = memory_.activations.residual;
+    const size_t width = geometry_.residual_width();
+    backend_.copy(residual, residual + row * width, width * sizeof(float));
+    write_inputs(size_ - 1, {});
+  }
+  num_awaited_ = 1;
+  *programs_.drawn_mail() = Backend::kNoMail;
+  programs_.draw();
+  opened_ = {};
+}
+
+void Sequence::open(int num_guesses) {
+  opened_ = {1 + num_guesses, num_guesses > 0};
+  drafts_.clear();
+  is_intact_ = false;
+  if (num_guesses > 0) {
+    std::fill_n(programs_.guess_mail(), num_guesses, Backend::kNoMail);
+    programs_.guess(num_guesses);
+  }
+  programs_.open(opened_.num_tokens);
+  is_intact_ = true;
+}
+
+void Sequence::open(std::span<const int32_t> drafts) {
+  collect_guesses();  // Or they could be taken for later ones.
+  opened_ = {1 + static_cast<int>(drafts.size())};
+  drafts_.assign(drafts.begin(), drafts.end());
+  is_intact_ = false;
+  backend_.write(memory_.tokens() + 1, std::as_bytes(drafts));
+  programs_.open(opened_.num_tokens);
+  is_intact_ = true;
+}
+
+void Sequence::close() {
+  make_room(size_);
+  is_intact_ = false;
+  if (memory_.ngram_embeddings != nullptr) {
+    collect_guesses();
+    tokens_.insert(tokens_.end(), drafts_.begin(), drafts_.end());
+    fetch_ngram_embeddings(size_);
+    tokens_.resize(size_ + 1);
+    send_ngram_embeddings(opened_.num_tokens);
+  }
+  last_window_ = std::exchange(opened_, {});
+  last_phase_ = Phase::kDecode;
+  last_position_ = size_;
+  num_awaited_ = last_window_.num_tokens;
+  std::fill_n(programs_.drawn_mail(), num_awaited_, Backend::kNoMail);
+  programs_.close(num_awaited_);
+  release_embedding_pages();
+  is_intact_ = true;
+}
+
+std::span<const int32_t> Sequence::await_draws() {
+  const size_t first = tokens_.size();
+  is_intact_ = false;
+  for (int i = 0; i < num_awaited_; ++i) {
+    const int32_t token = backend_.await_mail(programs_.drawn_mail() + i);
+    if (token != Sample::kUnreached) tokens_.push_back(token);
+  }
+  size_ = tokens_.size() - 1;
+  is_intact_ = tokens_.back() != Sample::kNotFinite;
+  return std::span(tokens_).subspan(first);
+}
+
+void Sequence::take_back(size_t num_tokens) {
+  size_ -= num_tokens;
+  tokens_.resize(size_ + 1);
 }
 
 void Sequence::copy_logits(std::span<float> rows) { backend_.read(memory_.logits, std::as_writable_bytes(rows)); }
 
+void Sequence::copy_guess_logits(std::span<float> row) {
+  backend_.read(memory_.guess_logits, std::as_writable_bytes(row));
+}
+
 std::vector<StageProfile> Sequence::profile_last_step() {
   if (tokens_.empty()) fail("the sequence is empty, so there is no step to profile");
-  model::ForwardPass pass = pass_through_layers(last_step_.num_tokens);
-  const std::vector<Operation> operations =
-      last_step_.phase == Phase::kDecode ? finish_with_draw(std::move(pass), last_step_, 0) : pass.finish();
   is_intact_ = false;
-  std::vector<StageProfile> stages = profile(backend_, last_step_, operations);
+  write_inputs(last_position_, {});
+  std::vector<StageProfile> stages = programs_.profile(last_window_.num_tokens, last_phase_, last_window_.has_guesses);
   clear();
   return stages;
 }
 
-model::ForwardPass Sequence::pass_through_layers(int num_tokens) const {
-  const std::byte* ngram_embeddings = memory_.inputs + InputLayout(geometry_, num_tokens).ngram_embeddings;
-  model::ForwardPass pass = start_pass();
-  pass.run_layers(input_at(InputLayout::kTokens), reinterpret_cast<const float*>(ngram_embeddings));
-  return pass;
+// For a window, and for the one that is opened after it.
+void Sequence::make_room(size_t position) {
+  const size_t end = std::min<size_t>(position + size_t{2} * kMaxTentative, memory_.state.pages.capacity());
+  pages_.reserve(end);
+  programs_.set_end(end);
 }
 
-std::unique_ptr<Program> Sequence::compile_chunk(int num_tokens) {
-  const Step step{num_tokens, Phase::kPrompt, input_at(InputLayout::kFirstPosition)};
-  return backend_.compile(step, pass_through_layers(num_tokens).finish());
+void Sequence::write_inputs(size_t position, std::span<const int32_t> tokens) {
+  std::vector<int32_t> inputs(SequenceMemory::kHeaderWords + tokens.size(), static_cast<int32_t>(position));
+  std::ranges::copy(tokens, inputs.begin() + SequenceMemory::kHeaderWords);
+  backend_.write(memory_.inputs, std::as_bytes(std::span(inputs)));
 }
 
-std::vector<Operation> Sequence::finish_with_draw(model::ForwardPass pass, const Step& step, int first_token) const {
-  pass.run_head(first_token, {memory_.logits});
-  std::vector<Operation> operations = pass.finish();
-  operations.emplace_back(Sample{
-      .logits = memory_.logits + static_cast<size_t>(step.num_tokens - 1) * geometry_.vocabulary_size,
-      .vocabulary_size = geometry_.vocabulary_size,
-      .rule = memory_.rule,
-      .counts = memory_.counts,
-      .token = memory_.drawn_token,
-  });
-  return operations;
+void Sequence::fetch_ngram_embeddings(size_t first) {
+  if (memory_.ngram_embeddings == nullptr) return;
+  ngram_embeddings_.resize(std::max(ngram_embeddings_.size(), (tokens_.size() - first) * geometry_.ngrams.width()));
+  model::read_ngram_embeddings(checkpoint_, tokens_, first, ngram_embeddings_.data());
 }
 
-Program& Sequence::window_program(int num_tokens) {
-  std::unique_ptr<Program>& program = window_programs_.at(num_tokens);
-  if (!program) {
-    const Step step{num_tokens, Phase::kDecode, input_at(InputLayout::kFirstPosition)};
-    program = backend_.compile(step, finish_with_draw(pass_through_layers(num_tokens), step, 0));
+void Sequence::send_ngram_embeddings(size_t num_tokens) {
+  if (memory_.ngram_embeddings == nullptr) return;
+  const std::span rows(ngram_embeddings_.data(), num_tokens * geometry_.ngrams.width());
+  backend_.write(memory_.ngram_embeddings, std::as_bytes(rows));
+}
+
+// A guess from logits that are not finite stands for token 0.
+void Sequence::collect_guesses() {
+  if (!opened_.has_guesses || memory_.ngram_embeddings == nullptr) return;
+  for (int i = 0; i + 1 < opened_.num_tokens; ++i) {
+    drafts_.push_back(std::max(backend_.await_mail(programs_.guess_mail() + i), 0));
   }
-  return *program;
 }
 
-std::span<const std::byte> Sequence::append(std::span<const int32_t> tokens, Phase phase) {
-  pages_.reserve(tokens_.size() + tokens.size() + kMaxWindow);
-  const InputLayout layout(geometry_, tokens.size());
-  staging_.resize(std::max(staging_.size(), layout.size_bytes / sizeof(float)));
-  const auto first_position = static_cast<int32_t>(tokens_.size());
-  const auto last_position = static_cast<int32_t>(tokens_.size() + tokens.size() - 1);
-  tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
-  last_step_ = {static_cast<int>(tokens.size()), phase, input_at(InputLayout::kFirstPosition)};
-  is_intact_ = false;
-
-  const std::span<std::byte> inputs = std::as_writable_bytes(std::span(staging_)).first(layout.size_bytes);
-  std::memcpy(&inputs[InputLayout::kFirstPosition], &first_position, sizeof first_position);
-  std::memcpy(&inputs[InputLayout::kLastPosition], &last_position, sizeof last_position);
-  std::memcpy(&inputs[InputLayout::kTokens], tokens.data(), tokens.size_bytes());
-  if (!geometry_.ngrams.heads.empty()) {
-    float* embeddings = &staging_[layout.ngram_embeddings / sizeof(float)];
-    model::read_ngram_embeddings(checkpoint_, tokens_, first_position, embeddings);
-  }
-  return inputs;
-}
-
-void Sequence::run(Program& program, std::span<const std::byte> inputs) {
-  // The rows that the last step looked up in the file would, with a tied head, add up to a second resident copy.
-  if (weights_.embedding->packed) checkpoint_.file().release_pages(weights_.embedding->source);
-  backend_.write(memory_.inputs, inputs);
-  program.run();
-  is_intact_ = true;
+// The rows that are looked up in the file would, with a tied head, add up to a second resident copy.
+void Sequence::release_embedding_pages() {
+  num_unreleased_ += last_window_.num_tokens;
+  if (num_unreleased_ < kTokensPerRelease || !weights_.embedding->packed) return;
+  num_unreleased_ = 0;
+  checkpoint_.file().release_pages(weights_.embedding->source);
 }
 
 }  // namespace basalt

@@ -129,6 +129,11 @@ void Model::add(Tensor tensor, std::shared_ptr<const void> owner) {
   if (owner) owners_.push_back(std::move(owner));
 }
 
+void Model::share_memory(const Model& other) {
+  files_.insert(files_.end(), other.files_.begin(), other.files_.end());
+  owners_.insert(owners_.end(), other.owners_.begin(), other.owners_.end());
+}
+
 void Model::release_pages(const TensorView& view) const { advise(files_, view, MADV_DONTNEED); }
 
 void Model::expect_random_reads(const TensorView& view) const { advise(files_, view, MADV_RANDOM); }

@@ -42,6 +42,8 @@ class Model {
 
   // Throws if the name is taken. The model keeps `owner`, which holds the tensor's data, alive.
   void add(Tensor tensor, std::shared_ptr<const void> owner);
+  // Keeps the other model's files and memory alive, so that its tensors can be added.
+  void share_memory(const Model& other);
 
   // Advice about a tensor, or any range of its rows. It does nothing for memory that is not mapped from a file.
   // The pages leave the process's resident memory. They can still be read, at the price of a fault.

@@ -12,6 +12,7 @@
 #include "hub/import/convert.h"
 #include "hub/remote.h"
 #include "hub/selection.h"
+#include "model/draft_file.h"
 
 namespace basalt::hub {
 namespace fs = std::filesystem;
@@ -133,7 +134,11 @@ class Repository {
   std::string download_gguf(const std::vector<std::string>& models, std::string_view quant) {
     const std::string chosen = choose_model(models, quant);
     if (chosen.empty()) fail("{} has no {} model; it has {}", cache_.name(), gguf::quote(quant), list_quants(models));
-    const fs::path snapshot = remote().download(parts_of(chosen));
+    // The side file goes first, since a model whose own parts are in the cache counts as complete.
+    std::vector<std::string> files = model::choose_draft_files(chosen, remote().files());
+    files.resize(std::min<size_t>(files.size(), 1));
+    std::ranges::copy(parts_of(chosen), std::back_inserter(files));
+    const fs::path snapshot = remote().download(files);
     if (quant.empty()) write_note(default_note(), chosen);
     return snapshot / chosen;
   }

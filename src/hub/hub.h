@@ -36,6 +36,7 @@ struct Settings {
 
 // Returns the path of a GGUF file for "OWNER/NAME" or "OWNER/NAME:QUANT". A model that is in the cache needs no
 // network. A repository with no GGUF files is taken as a checkpoint and imported; QUANT is then the type to convert to.
+// A side file with an MTP layer is downloaded too.
 std::string fetch_model(std::string_view reference, const Settings& settings, const ProgressCallback& progress);
 
 // Returns the folder of the safetensors checkpoint "OWNER/NAME", downloading what the cache lacks.

@@ -16,7 +16,7 @@ State::State(const Geometry& geometry, int context, const PagePool& pool, Alloca
   };
   const size_t indexer_width = geometry.indexer.head_width;
 
-  for (const LayerGeometry& sizes : geometry.layers) {
+  for (const LayerGeometry& sizes : geometry.all_layers()) {
     Layer& layer = layers.emplace_back();
     if (sizes.adds_ngrams) layer.ngram_history = take_recurrent(geometry.ngram_block.history_size());
     if (sizes.recurrent) layer.delta = take_recurrent(geometry.delta.state_size());
@@ -48,9 +48,11 @@ Activations::Activations(const Geometry& geometry, int max_tokens, Allocator& al
   indexer_keys = floats(geometry.indexer.head_width);
   selected_blocks = indices(most_blocks);
   mixed = floats(std::max(geometry.attended_width(), geometry.delta_value_width()));
-  router_logits = floats(geometry.num_experts);
+  router_logits = floats(std::max(geometry.num_experts, geometry.draft ? geometry.draft->num_experts : 0));
   shared_gate = floats(geometry.architecture.shared_expert ? 1 : 0);
   routes = {geometry.experts_per_token, indices(geometry.experts_per_token), floats(geometry.experts_per_token)};
+  draft_embeddings = floats(geometry.draft ? geometry.width : 0);
+  draft_residual = allocator.take<float>(geometry.draft ? kMaxTentative * geometry.residual_width() : 0);
 }
 
 }  // namespace basalt::model

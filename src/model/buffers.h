@@ -27,7 +27,7 @@ struct State {
 
   Pages pages;  // A PageTable fills it.
   Type cache_type;
-  std::vector<Layer> layers;
+  std::vector<Layer> layers;  // With the MTP layer as the last.
   // The parts that each token overwrites. They start as zeros and cannot be wound back; the caches can.
   std::vector<std::span<float>> recurrent;
 };
@@ -54,6 +54,9 @@ struct Activations {
   float* router_logits;
   float* shared_gate;
   Routes routes;
+
+  float* draft_embeddings;
+  float* draft_residual;  // For a tentative window.
 };
 
 }  // namespace basalt::model

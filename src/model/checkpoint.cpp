@@ -146,6 +146,26 @@ void check_stream_blocks(const Geometry& geometry, const Checkpoint::Tensors& te
   }
 }
 
+bool holds_draft_layer(const gguf::Model& file, const Geometry& geometry) {
+  return geometry.architecture.hybrid && geometry.num_draft_layers > 0 &&
+         file.find(geometry.draft_name("nextn.eh_proj.weight")) != nullptr;
+}
+
+// Published files describe the MTP block wrongly in their keys, or not at all, so its tensors decide.
+DraftGeometry read_draft(const gguf::Model& file, const Geometry& geometry) {
+  const auto find = [&](std::string_view stem) { return file.find(geometry.draft_name(str("{}.weight", stem))); };
+  DraftGeometry draft = geometry.usual_draft();
+  if (find("indexer.k_proj") == nullptr) draft.layer.block_size = 0;
+  if (const gguf::Tensor* router = find("ffn_gate_inp"); router != nullptr && geometry.architecture.experts) {
+    draft.num_experts =
+        static_cast<int>(std::clamp<int64_t>(router->view.rows, geometry.experts_per_token, kMaxExperts));
+  }
+  draft.has_embedding = find("nextn.embed_tokens") != nullptr;
+  draft.has_head_norm = find("nextn.shared_head_norm") != nullptr;
+  draft.has_head = find("nextn.shared_head_head") != nullptr;
+  return draft;
+}
+
 }  // namespace
 
 Checkpoint::Checkpoint(gguf::Model file) : file_(std::move(file)), geometry_(read_geometry(file_.metadata())) {
@@ -160,6 +180,7 @@ Checkpoint::Checkpoint(gguf::Model file) : file_(std::move(file)), geometry_(rea
   geometry_.vocabulary_size = static_cast<int>(vocabulary_size);
   geometry_.tied_head = file_.find(kHeadName) == nullptr;
   geometry_.rope.has_divisors = file_.find(kRopeDivisorsName) != nullptr;
+  if (holds_draft_layer(file_, geometry_)) geometry_.draft = read_draft(file_, geometry_);
 
   Matcher matcher(geometry_);
   for (const gguf::Tensor& tensor : file_.tensors()) matcher.take(tensor);
@@ -167,15 +188,22 @@ Checkpoint::Checkpoint(gguf::Model file) : file_(std::move(file)), geometry_(rea
   if (geometry_.architecture.hyper_connections) check_stream_blocks(geometry_, tensors_);
 }
 
+Checkpoint Checkpoint::without_draft_layer() const {
+  Checkpoint rest = *this;
+  rest.geometry_.draft.reset();
+  std::erase_if(rest.tensors_, [&](const auto& entry) { return entry.first.starts_with(geometry_.draft_name("")); });
+  return rest;
+}
+
 bool Checkpoint::lacks_draft_layer() const {
-  return geometry_.num_draft_layers > 0 &&
-         file_.find(str("blk.{}.nextn.eh_proj.weight", geometry_.layers.size())) == nullptr;
+  return geometry_.num_draft_layers > 0 && !holds_draft_layer(file_, geometry_);
 }
 
 size_t Checkpoint::bytes_per_token() const {
   size_t total = 0;
   for (const auto& [name, tensor] : tensors_) {
     if (tensor.role == Role::kEmbedding || tensor.role == Role::kHost) continue;
+    if (name.starts_with(geometry_.draft_name(""))) continue;
     TensorView read = tensor.view;
     if (tensor.role == Role::kExperts) read.count = geometry_.experts_per_token;
     total += read.size_bytes();

@@ -30,9 +30,12 @@ class Checkpoint {
   const Geometry& geometry() const { return geometry_; }
   const Tensors& tensors() const { return tensors_; }
 
+  Checkpoint without_draft_layer() const;
+
   // Whether the keys announce an MTP block that the file does not hold, as happens with fine-tunes.
   bool lacks_draft_layer() const;
-  // The weights that decoding one token reads, less its rows of the embedding and of the n-gram table.
+  // The weights that decoding one token reads, less its rows of the embedding and of the n-gram table, and less
+  // the MTP layer.
   size_t bytes_per_token() const;
 
  private:

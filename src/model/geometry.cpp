@@ -232,6 +232,18 @@ void read_ngrams(const Keys& keys, Geometry& geometry) {
 
 }  // namespace
 
+std::vector<LayerGeometry> Geometry::all_layers() const {
+  std::vector<LayerGeometry> all = layers;
+  if (draft) all.push_back(draft->layer);
+  return all;
+}
+
+DraftGeometry Geometry::usual_draft() const {
+  return {{.block_size = std::ranges::max(layers, {}, &LayerGeometry::block_size).block_size}, num_experts};
+}
+
+std::string Geometry::draft_name(std::string_view suffix) const { return str("blk.{}.{}", layers.size(), suffix); }
+
 Geometry read_geometry(const gguf::Metadata& metadata) {
   Geometry geometry;
   geometry.architecture = find_architecture(metadata.string("general.architecture"));

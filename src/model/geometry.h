@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -34,6 +35,15 @@ struct LayerGeometry {
   bool adds_ngrams = false;
 };
 
+// The MTP layer: an attention layer after the last, between an input and a head of its own.
+struct DraftGeometry {
+  LayerGeometry layer;
+  int num_experts = 0;
+  bool has_embedding = false;  // What it lacks of these three, it shares with the model.
+  bool has_head_norm = true;
+  bool has_head = false;
+};
+
 // How the last tokens choose rows of the n-gram table. The heads of 2-grams come first, then those of 3-grams.
 struct NgramHash {
   struct Head {
@@ -55,7 +65,8 @@ struct NgramHash {
 struct Geometry {
   Architecture architecture;
   std::vector<LayerGeometry> layers;
-  int num_draft_layers = 0;  // MTP blocks, which follow `layers` in the file.
+  int num_draft_layers = 0;            // MTP blocks, which follow `layers` in the file.
+  std::optional<DraftGeometry> draft;  // The first of them, if it is used.
   int width = 0;
   int vocabulary_size = 0;
   int trained_context = 0;
@@ -85,10 +96,16 @@ struct Geometry {
   int query_width() const { return attended_width() * (attention.gated ? 2 : 1); }
   int key_width() const { return attention.num_kv_heads * attention.head_width; }
   int residual_width() const { return num_streams * width; }
+
+  // With the MTP layer as the last.
+  std::vector<LayerGeometry> all_layers() const;
+  // An MTP layer like the model's other attention layers, and the name of one of its tensors.
+  DraftGeometry usual_draft() const;
+  std::string draft_name(std::string_view suffix) const;
 };
 
 // Throws, naming the key, for an unknown architecture or a value that is missing, inconsistent or unsupported. What
-// only the tensors can tell is left for the caller: vocabulary_size, tied_head and rope.has_divisors.
+// only the tensors can tell is left for the caller: vocabulary_size, tied_head, draft and rope.has_divisors.
 Geometry read_geometry(const gguf::Metadata& metadata);
 
 }  // namespace basalt::model

@@ -14,7 +14,7 @@ PagePool::PagePool(const Geometry& geometry, int num_positions, Type cache_type,
   const auto take_pages = [&](Type type, size_t numbers_per_page) {
     return allocator.take<std::byte>(backend.cache_bytes(type, numbers_per_page) * free_pages_.size());
   };
-  for (const LayerGeometry& sizes : geometry.layers) {
+  for (const LayerGeometry& sizes : geometry.all_layers()) {
     Layer& layer = layers_.emplace_back();
     if (!sizes.recurrent) layer.cache = take_pages(cache_type, geometry.attention.numbers_per_page());
     if (sizes.block_size != 0) {

@@ -60,12 +60,14 @@ class RecipeWriter {
 
   // What the Qwen3 models share.
   void qwen3() {
+    if (options_.draft_layer) fail("the preset {} has no MTP layer", options_.preset);
     counts({{"vocab_size", 151936}, {"context_length", 40960}});
     set("rope.freq_base", 1e6F);
   }
 
   // What Qwen3.5 and its successors share.
   void hybrid(int num_value_heads, int shared_width) {
+    if (options_.draft_layer) counts({{"block_count", num_layers_ + 1}, {"nextn_predict_layers", 1}});
     counts({{"vocab_size", 248320},
             {"context_length", 262144},
             {"full_attention_interval", 4},
@@ -137,6 +139,9 @@ Recipe flash_next(const SynthOptions& options, Type default_type, std::vector<Fo
 
   Recipe recipe = writer.finish(default_type, std::move(mixes));
   recipe.mixes.insert(recipe.mixes.begin(), {{"per_layer_token_embd"}, {{kIQ4_NL}}});
+  // Unsloth's side file.
+  recipe.draft_mixes = {
+      {{"ffn_gate_inp", "ffn_gate_inp_shexp"}, {{kF32}}}, {{"q_proj", "k_proj"}, {{kBF16}}}, {{""}, {{kQ8_0}}}};
   return recipe;
 }
 

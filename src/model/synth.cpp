@@ -22,18 +22,26 @@ class FormatDealer {
  public:
   explicit FormatDealer(const Recipe& recipe) : recipe_(recipe) {}
 
-  Type deal(const TensorSpec& spec) {
-    const Type type = wanted_type(spec);
+  Type deal(const TensorSpec& spec, bool is_draft) {
+    const FormatMix* own = is_draft && spec.role != Role::kFloats ? find_mix(recipe_.draft_mixes, spec).first : nullptr;
+    const Type type = own != nullptr ? own->shares.front().type : wanted_type(spec);
     return spec.shape[0] % type_info(type).block_size == 0 ? type : Type::kIQ4_NL;
   }
 
  private:
-  Type wanted_type(const TensorSpec& spec) {
-    for (const FormatMix& mix : recipe_.mixes) {
+  static std::pair<const FormatMix*, std::string_view> find_mix(const std::vector<FormatMix>& mixes,
+                                                                const TensorSpec& spec) {
+    for (const FormatMix& mix : mixes) {
       for (const std::string_view suffix : mix.suffixes) {
-        if (spec.name.ends_with(str("{}.weight", suffix))) return next_type(mix, credits_[suffix]);
+        if (spec.name.ends_with(str("{}.weight", suffix))) return {&mix, suffix};
       }
     }
+    return {};
+  }
+
+  Type wanted_type(const TensorSpec& spec) {
+    if (const auto [mix, suffix] = find_mix(recipe_.mixes, spec); mix != nullptr)
+      return next_type(*mix, credits_[suffix]);
     return spec.role == Role::kFloats ? Type::kF32 : recipe_.default_type;
   }
 
@@ -99,10 +107,12 @@ std::vector<gguf::Tensor> list_synthetic_tensors(const Recipe& recipe) {
   Geometry geometry = read_geometry(recipe.metadata);
   geometry.vocabulary_size =
       static_cast<int>(recipe.metadata.integer(str("{}.vocab_size", geometry.architecture.name)));
+  if (geometry.num_draft_layers > 0) geometry.draft = geometry.usual_draft();
   FormatDealer dealer(recipe);
   std::vector<gguf::Tensor> tensors;
   for (const TensorSpec& spec : list_tensors(geometry)) {
-    tensors.push_back(gguf::make_tensor(spec.name, dealer.deal(spec), spec.shape));
+    tensors.push_back(
+        gguf::make_tensor(spec.name, dealer.deal(spec, spec.name.starts_with(geometry.draft_name(""))), spec.shape));
   }
   return tensors;
 }

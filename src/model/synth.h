@@ -24,6 +24,7 @@ struct Recipe {
   // The first that matches a tensor counts. Other matrices get `default_type`, and gains and taps F32.
   std::vector<FormatMix> mixes;
   Type default_type = Type::kF32;
+  std::vector<FormatMix> draft_mixes = {};  // In the MTP layer they come before the others.
 };
 
 // Throws for an unknown preset.

@@ -44,6 +44,21 @@ class Scope {
     return weights;
   }
 
+  DraftWeights draft(const DraftGeometry& sizes, const Weights& model) const {
+    const std::vector<int64_t> vocabulary = {width_, geometry_.vocabulary_size};
+    return {
+        .embedding = sizes.has_embedding ? matrix("nextn.embed_tokens", vocabulary, Role::kEmbedding) : model.embedding,
+        .embedding_norm = norm("nextn.enorm", width_),
+        .hidden_norm = norm("nextn.hnorm", geometry_.residual_width()),
+        .projection = matrix("nextn.eh_proj", {int64_t{2} * width_, width_}),
+        .layer = layer(sizes.layer),
+        .head_read = geometry_.architecture.hyper_connections ? stream_read("nextn.hc_head", false)
+                     : sizes.has_head_norm                    ? plain_read("nextn.shared_head_norm")
+                                                              : model.head_read,
+        .head = sizes.has_head ? matrix("nextn.shared_head_head", vocabulary) : model.head,
+    };
+  }
+
  private:
   DeltaWeights delta() const {
     const DeltaRule& sizes = geometry_.delta;
@@ -164,6 +179,11 @@ Weights bind_weights(const Geometry& geometry, TensorSource& source) {
   weights.head_read = geometry.architecture.hyper_connections ? global.stream_read("output_hc", false)
                                                               : global.plain_read("output_norm");
   weights.head = geometry.tied_head ? weights.embedding : source.matrix({std::string(kHeadName), vocabulary});
+  if (geometry.draft) {
+    Geometry sizes = geometry;
+    sizes.num_experts = geometry.draft->num_experts;
+    weights.draft = Scope(sizes, source, geometry.draft_name("")).draft(*geometry.draft, weights);
+  }
   return weights;
 }
 

@@ -72,12 +72,23 @@ struct LayerWeights {
   FeedForwardWeights feed_forward;
 };
 
+struct DraftWeights {
+  const Matrix* embedding = nullptr;
+  Norm embedding_norm;
+  Norm hidden_norm;
+  const Matrix* projection = nullptr;
+  LayerWeights layer;
+  ReadWeights head_read;
+  const Matrix* head = nullptr;
+};
+
 // Pointers to what a TensorSource owns. Those of parts that the model lacks are null.
 struct Weights {
   const Matrix* embedding = nullptr;
   std::vector<LayerWeights> layers;
   ReadWeights head_read;
   const Matrix* head = nullptr;
+  DraftWeights draft;
   Rope rope;  // Computed by the loader.
 };
 

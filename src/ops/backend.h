@@ -8,6 +8,7 @@
 
 #include "ops/attention.h"
 #include "ops/delta_rule.h"
+#include "ops/draft.h"
 #include "ops/feed_forward.h"
 #include "ops/linear.h"
 #include "ops/sample.h"
@@ -15,10 +16,11 @@
 
 namespace basalt {
 
-using Operation =
-    std::variant<Embed, Project, Route, FeedForward, MixStreams, AddNgrams, DeltaRule, SelectBlocks, Attend, Sample>;
+using Operation = std::variant<Embed, Project, Route, FeedForward, MixStreams, AddNgrams, DeltaRule, SelectBlocks,
+                               Attend, DraftInput, Sample>;
 
-// Operations that a back end has made ready to run in order, any number of times. It does not outlive its back end.
+// Operations that a back end has made ready to run in order, any number of times. It does not outlive its back end,
+// but may be destroyed before its work is done.
 class Program {
  public:
   virtual ~Program() = default;
@@ -49,6 +51,9 @@ class Backend {
     kLookup,        // Embed alone.
   };
 
+  static constexpr int kRowGranule = 256;
+  static constexpr int32_t kNoMail = INT32_MIN;
+
   virtual ~Backend() = default;
 
   // For people: "NVIDIA H100 80GB HBM3", "CPU, AVX2, 8 threads".
@@ -63,14 +68,24 @@ class Backend {
 
   // Repacks without loss. Once it returns, only Embed may read the source again, and only the rows that it needs.
   virtual Matrix load(const TensorView& tensor, Use use) = 0;
+  // Some rows of a matrix for products, from a multiple of kRowGranule on. They share its memory.
+  Matrix rows_of(const Matrix& matrix, int first, int count) const;
 
   // Zeroed, and aligned to 64 bytes. Host memory becomes resident as it is touched.
   virtual Buffer allocate(size_t size_bytes) = 0;
   virtual void zero(void* memory, size_t size_bytes) = 0;
   // `from` may be reused once this returns.
   virtual void write(void* memory, std::span<const std::byte> from) = 0;
-  // Waits for all earlier work.
+  // The two do not overlap.
+  virtual void copy(void* memory, const void* from, size_t size_bytes) = 0;
+  // Both wait for all earlier work.
   virtual void read(const void* memory, std::span<std::byte> to) = 0;
+  virtual void wait() = 0;
+
+  // Host memory that Sample can write. The host sets a word to kNoMail before it runs the program that fills it.
+  virtual Buffer allocate_mailbox(size_t size_bytes) = 0;
+  // Returns the word as soon as it is filled, and waits for no other work.
+  virtual int32_t await_mail(const int32_t* word) = 0;
 
   // Reserves the scratch memory that the operations need, which the back end's programs share. Compile a decode step
   // once and keep it; compiling a prompt step is cheap. The operations keep to the limits that their contracts state,

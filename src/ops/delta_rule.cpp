@@ -27,13 +27,11 @@ void normalize_l2(float* x, int64_t size, float epsilon) {
   for (int64_t i = 0; i < size; ++i) x[i] *= factor;
 }
 
-}  // namespace
-
 // A head's matrix is stored transposed, [value index][key index].
-void run_reference(const Step& step, const DeltaRule& op) {
+void advance(const DeltaRule& op, int num_tokens) {
   const int64_t width = op.head_width;
   const int64_t keys_size = op.num_key_heads * width;
-  for (int64_t t = 0; t < step.num_tokens; ++t) {
+  for (int64_t t = 0; t < num_tokens; ++t) {
     plain::Vector mixed = convolve(op, op.qkv + t * op.num_channels());
     for (int64_t first = 0; first < 2 * keys_size; first += width) normalize_l2(&mixed[first], width, op.norm.epsilon);
 
@@ -50,8 +48,9 @@ void run_reference(const Step& step, const DeltaRule& op) {
         float* column = op.state + (j * width + i) * width;
         const float delta = beta * (v[i] - decay * plain::dot(column, k, width));
         for (int64_t r = 0; r < width; ++r) column[r] = decay * column[r] + k[r] * delta;
-        o[i] = plain::dot(column, q, width) / std::sqrt(static_cast<float>(width));
+        if (op.out != nullptr) o[i] = plain::dot(column, q, width) / std::sqrt(static_cast<float>(width));
       }
+      if (op.out == nullptr) continue;
 
       o = plain::normalized(o.data(), width, op.norm);
       for (int64_t i = 0; i < width; ++i) {
@@ -60,6 +59,33 @@ void run_reference(const Step& step, const DeltaRule& op) {
       }
     }
   }
+}
+
+}  // namespace
+
+// There is one journal for all heads. It holds the tokens' inputs, which are read again.
+void run_reference(const Step& step, const DeltaRule& op) {
+  auto& journal = *reinterpret_cast<Journal*>(op.state + op.settled_size());
+  float* qkv = op.state + op.settled_size() + kMaxTentative;
+  float* alpha = qkv + ptrdiff_t{kMaxTentative} * op.num_channels();
+  float* beta = alpha + ptrdiff_t{kMaxTentative} * op.num_value_heads;
+
+  DeltaRule replay = op;
+  replay.qkv = qkv;
+  replay.alpha = alpha;
+  replay.beta = beta;
+  replay.out = nullptr;
+  advance(replay, journal.num_kept_before(*step.position));
+
+  journal = Journal::of(step, *step.position);
+  std::copy_n(op.qkv, journal.num_tokens * op.num_channels(), qkv);
+  std::copy_n(op.alpha, journal.num_tokens * op.num_value_heads, alpha);
+  std::copy_n(op.beta, journal.num_tokens * op.num_value_heads, beta);
+
+  plain::Vector state(op.state, op.state + op.settled_size());
+  DeltaRule trial = op;
+  if (is_tentative(step)) trial.state = state.data();
+  advance(trial, step.num_tokens);
 }
 
 }  // namespace basalt

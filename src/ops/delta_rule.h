@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/operands.h"
+#include "ops/tentative.h"
 
 namespace basalt {
 
@@ -12,7 +12,8 @@ namespace basalt {
 //     out_j = rms(S^T q / sqrt(head_width)) * gate(z_j)
 //
 // State and sums are float32; a prompt may round the operands of its products to 11 bits. Heads are 32, 64 or 128 wide,
-// and the convolution has 2 to kMaxTaps taps.
+// and the convolution has 2 to kMaxTaps taps. A tentative step leaves the state as it was and fills the journal. The
+// next step first takes in the tokens that were kept, so that every step reads and writes the state once.
 struct DeltaRule {
   static constexpr int kMaxTaps = 4;
 
@@ -38,9 +39,12 @@ struct DeltaRule {
   constexpr int num_channels() const { return (2 * num_key_heads + num_value_heads) * head_width; }
   constexpr size_t matrices_size() const { return static_cast<size_t>(num_value_heads) * head_width * head_width; }
   // The matrices S, and the convolution's history with room for each value head to keep its own q, k and v.
-  size_t state_size() const {
+  constexpr size_t settled_size() const {
     return matrices_size() + static_cast<size_t>(num_taps - 1) * num_value_heads * 3 * head_width;
   }
+  // A value head's journal has room for a Journal, and for five vectors and a number of each token.
+  constexpr size_t journal_size() const { return 2 * kMaxTentative + size_t{5} * kMaxTentative * head_width; }
+  constexpr size_t state_size() const { return settled_size() + num_value_heads * journal_size(); }
 };
 
 void run_reference(const Step& step, const DeltaRule& op);

@@ -1,10 +1,11 @@
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cmath>
 
 #include "ops/arithmetic.h"
-#include "ops/operands.h"
+#include "ops/tentative.h"
 
 namespace basalt {
 
@@ -18,6 +19,10 @@ struct SamplingRule {
   float presence_penalty = 0;
   float frequency_penalty = 0;
   uint64_t seed = 0;
+
+  BASALT_PORTABLE bool has_penalties() const {
+    return repeat_penalty != 1 || presence_penalty != 0 || frequency_penalty != 0;
+  }
 
   // A token's logit after the penalties for having been sampled `count` times.
   BASALT_PORTABLE float score(float logit, int32_t count) const {
@@ -58,17 +63,75 @@ BASALT_PORTABLE float rank_value(uint64_t key) {
   return std::bit_cast<float>((bits >> 31) != 0 ? bits & 0x7FFFFFFF : ~bits);
 }
 
-// Draws the token that follows the step's last, from one row of logits. In the order of rank_key over the scores, it
-// keeps the top_k best, of those the fewest that reach the nucleus mass, and of those the ones with the least mass or
-// more, and with any mass at all. The highest perturbed score wins, at the position that the new token will have.
+// Draws the token that follows each of a window's tokens in turn, for as long as it draws the window's own next token,
+// which is a draft. So the tokens drawn are those of decoding one at a time. There are at most kMaxTentative.
+//
+// In the order of rank_key over the scores, a draw keeps the top_k best, of those the fewest that reach the nucleus
+// mass, and of those the ones with the least mass or more, and with any mass at all. The highest perturbed score wins,
+// at the position that the new token will have.
 struct Sample {
-  static constexpr int32_t kNotFinite = -1;  // The result if a logit is NaN or infinite.
+  static constexpr int32_t kNotFinite = -1;  // Drawn if a logit is NaN or infinite. It ends the draws.
+  static constexpr int32_t kUnreached = -2;
 
-  const float* logits = nullptr;
+  // What an MTP layer needs to know of the window.
+  struct Verdict {
+    int32_t first_position;
+    int32_t last_position;  // Of the last token that was kept.
+    int32_t last_index;
+    alignas(16) std::array<int32_t, kMaxTentative> followers;  // The tokens drawn, and then zeros.
+  };
+
+  const float* logits = nullptr;  // [token][vocabulary_size]
   int vocabulary_size = 0;
   const SamplingRule* rule = nullptr;
-  int32_t* counts = nullptr;  // How often each token has been sampled. The winner's is incremented.
-  int32_t* token = nullptr;
+  int32_t* counts = nullptr;  // How often each token has been drawn, for the penalties. Each draw adds to them.
+  // An MTP layer guesses one position further ahead, under that position's noise, and its guess is not counted.
+  bool is_guess = false;
+
+  const int32_t* drafts = nullptr;   // The window's tokens after its first.
+  const uint8_t* is_last = nullptr;  // For each token of the vocabulary, whether the draws end with it in any case.
+
+  int32_t* drawn = nullptr;  // [token]. It may be a mailbox.
+  // Where the sequence goes on: the last token drawn, or 0 for kNotFinite, and the position after the last one kept.
+  int32_t* next_token = nullptr;
+  int32_t* next_position = nullptr;  // It may be the step's own.
+  Verdict* verdict = nullptr;        // Optional.
+
+  BASALT_PORTABLE int noise_position(int position) const { return position + (is_guess ? 2 : 1); }
+
+  BASALT_PORTABLE bool goes_on(int index, int num_tokens, int32_t token) const {
+    return index + 1 < num_tokens && token == drafts[index] && is_last[token] == 0;
+  }
+
+  // Writes all results of one token of the window but the counts. `is_end` is set for the last token kept.
+  BASALT_PORTABLE void record(int first_position, int index, int32_t token, bool is_end) const {
+    const int32_t valid = token < 0 ? 0 : token;
+    drawn[index] = token;
+    if (verdict != nullptr) verdict->followers[index] = valid;
+    if (!is_end) return;
+    *next_token = valid;
+    *next_position = first_position + index + 1;
+    if (verdict == nullptr) return;
+    verdict->first_position = first_position;
+    verdict->last_position = first_position + index;
+    verdict->last_index = index;
+  }
+
+  // The whole operation on a host, given `draw(logits, noise position)`.
+  template <class Draw>
+  void draw_in_turn(const Step& step, Draw draw) const {
+    const int position = *step.position;
+    bool is_reached = true;
+    for (int t = 0; t < step.num_tokens; ++t) {
+      const int32_t token = is_reached
+                                ? draw(logits + static_cast<size_t>(t) * vocabulary_size, noise_position(position + t))
+                                : kUnreached;
+      if (token >= 0 && !is_guess) ++counts[token];
+      const bool is_end = is_reached && !goes_on(t, step.num_tokens, token);
+      record(position, t, token, is_end);
+      is_reached = is_reached && !is_end;
+    }
+  }
 };
 
 void run_reference(const Step& step, const Sample& op);

@@ -31,12 +31,12 @@ void run_reference(const Step& step, const MixStreams& op) {
   }
 }
 
-// The history is a ring of [position mod length][channel].
+// The history is [slot][channel].
 void run_reference(const Step& step, const AddNgrams& op) {
   const int64_t size = int64_t{op.num_streams} * op.width;
   const int length = op.history_length();
   for (int64_t t = 0; t < step.num_tokens; ++t) {
-    const int64_t position = *step.position + t;
+    const int position = *step.position + static_cast<int>(t);
     for (int64_t first = 0; first < size; first += op.width) {
       float* residual = op.residual + t * size + first;
       const plain::Vector key = plain::normalized(op.key + t * size + first, op.width, op.key_norm, first);
@@ -49,10 +49,10 @@ void run_reference(const Step& step, const AddNgrams& op) {
 
       for (int i = 0; i < op.width; ++i) {
         const float* taps = op.convolution + (first + i) * op.num_taps;
-        const auto past = [&](int64_t p) -> float& { return op.history[p % length * size + first + i]; };
+        const auto past = [&](int p) -> float& { return op.history[op.ring_slot(p) * size + first + i]; };
         float sum = taps[op.num_taps - 1] * n[i];
-        for (int tap = 0; tap < op.num_taps - 1; ++tap) sum += taps[tap] * past(position + int64_t{tap} * op.dilation);
-        if (length > 0) past(position) = n[i];
+        for (int tap = 0; tap < op.num_taps - 1; ++tap) sum += taps[tap] * past(position - length + tap * op.dilation);
+        past(position) = n[i];
         residual[i] += u[i] + silu(sum);
       }
     }

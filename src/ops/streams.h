@@ -3,7 +3,7 @@
 // Operations on a residual of C streams, [token][C][D].
 
 #include "ops/arithmetic.h"
-#include "ops/operands.h"
+#include "ops/tentative.h"
 
 namespace basalt {
 
@@ -56,7 +56,10 @@ struct AddNgrams {
   }
 
   BASALT_PORTABLE int history_length() const { return (num_taps - 1) * dilation; }
-  size_t history_size() const { return static_cast<size_t>(history_length()) * num_streams * width; }
+  // The history is a ring by position, in which a tentative step overwrites nothing that its own tokens need.
+  BASALT_PORTABLE int ring_length() const { return history_length() + kMaxTentative; }
+  BASALT_PORTABLE int ring_slot(int position) const { return (position + ring_length()) % ring_length(); }
+  size_t history_size() const { return static_cast<size_t>(ring_length()) * num_streams * width; }
 };
 
 void run_reference(const Step& step, const MixStreams& op);

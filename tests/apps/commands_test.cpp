@@ -152,6 +152,12 @@ TEST_F(Commands, BenchModelNamesItsRows) {
   EXPECT_THAT(field_of_rows(json::parse(output_of(bench + preset)), "name"),
               ElementsAre("decode/qwen3-30b-a3b-1layers-8experts-Q2_0"));
   expect_refusal(bench + Words{kChatModel, "--layers", "1"}, "not a file");
+
+  const Words drafts = {"--drafts", "0,3", "-p", "0"};
+  EXPECT_THAT(
+      field_of_rows(json::parse(output_of(bench + drafts + Words{"-m", "tests/data/checkpoints/qwen4exp"})), "name"),
+      ElementsAre(testing::StartsWith("decode/"), ContainsRegex("^speculate/.*/drafts3$")));
+  expect_refusal(bench + drafts + Words{kChatModel}, "MTP layer");
 }
 
 TEST_F(Commands, BenchModelProfilesEachRow) {

@@ -54,6 +54,26 @@ TEST_F(Running, SamplingFlagsTakeEffect) {
   }
 }
 
+TEST_F(Running, DraftsAreReportedAndChangeNoText) {
+  const Words noisy = {
+      "run", "-m", kGolden + "qwen4exp.gguf", "-p", "Hi", "-n", "30", "--ignore-eos", "--temp", "12", "--top-k", "0",
+      "-s",  "1"};
+  const Outcome drafted = basalt(noisy + Words{"--draft", kGolden + "qwen4exp.draft.gguf"});
+  EXPECT_THAT(drafted.err, testing::ContainsRegex("accepted [0-9]+ of [0-9]+ drafts .* tokens a step\n.* with MTP"));
+  const Outcome plain = basalt(noisy + Words{"--draft-max", "0"});
+  EXPECT_EQ(drafted.out, plain.out);
+  EXPECT_THAT(plain.err, testing::Not(HasSubstr("drafts")));
+  expect_refusal(noisy + Words{"--draft", kGolden + "qwen35.draft.gguf"}, "does not fit");
+}
+
+TEST_F(Running, StopsBeforeAnyStopString) {
+  const std::string text = output_of(kGreedy + Words{"-p", "Hi"});
+  const auto letter = std::find_if(text.begin() + 1, text.end(), [](unsigned char byte) { return std::isalnum(byte); });
+  ASSERT_NE(letter, text.end());
+  const std::string cut = output_of(kGreedy + Words{"--stop", {*letter}, "--stop", "[a,b]", "-p", "Hi"});
+  EXPECT_EQ(cut, text.substr(0, text.find(*letter)) + "\n");
+}
+
 TEST_F(Running, SaysWhenTheContextFills) {
   EXPECT_THAT(basalt(kRun + Words{"-p", "Hi", "-c", "30"}).err, HasSubstr("The context is full"));
 }
@@ -86,7 +106,7 @@ TEST_F(Running, AChatEditsLinesAndRemembersUntilCleared) {
   const auto say = [&](std::string_view keys) {
     terminal.await_prompt();
     terminal.type(keys);
-    return terminal.read_until("tokens/s)\n");
+    return terminal.read_until(", wrote ");
   };
   const std::string first = reply_after(turn("user", "Café noir"));
   terminal.await_prompt();
@@ -127,7 +147,7 @@ TEST_F(Running, AChatOutlivesAMessageThatDoesNotFit) {
   terminal.read_until("context holds 60");
   terminal.await_prompt();
   terminal.type("Hi\r");
-  EXPECT_THAT(terminal.read_until("tokens/s)\n"), HasSubstr(reply_after(turn("user", "Hi"))));
+  EXPECT_THAT(terminal.read_until(", wrote "), HasSubstr(reply_after(turn("user", "Hi"))));
 }
 
 }  // namespace

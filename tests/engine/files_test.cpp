@@ -50,7 +50,7 @@ TEST(Files, ASplitModelOpensByAnyPartAndNamesABadOne) {
   EXPECT_THAT(refusal(), AllOf(HasSubstr(part(3)), HasSubstr("missing")));
 }
 
-TEST(Files, AnMtpBlockIsNeverRunAndItsAbsenceIsNoticed) {
+TEST(Files, AnMtpBlockChangesNoLogitAndItsAbsenceIsNoticed) {
   for (const std::string architecture : {"qwen35moe", "qwen4exp"}) {
     EditedModel edited(architecture);
     const Model plain = edited.open();
@@ -64,15 +64,12 @@ TEST(Files, AnMtpBlockIsNeverRunAndItsAbsenceIsNoticed) {
     EXPECT_EQ(announced.logits, expected.logits);
     EXPECT_THAT(announced.notices, ElementsAre(HasSubstr("MTP is unavailable")));
 
-    const std::string last = str("blk.{}.", num_layers - 1);
-    const std::string draft = str("blk.{}.", num_layers);
     const gguf::Model trunk = edited.file();
-    for (const auto& [name, shape, view] : trunk.tensors()) {
-      if (!name.starts_with(last)) continue;
-      edited.put(draft + name.substr(last.size()), view.type, shape, {view.data, view.size_bytes()});
-    }
-    const int64_t width = plain.info().width;
-    edited.put(draft + "nextn.eh_proj.weight", {2 * width, width}, std::vector(2 * width * width, 1.0F));
+    const gguf::Model draft = gguf::Model::open(golden_path(architecture, ".draft.gguf"));
+    for (const auto& [name, shape, view] : draft.tensors())
+      edited.put(name, view.type, shape, {view.data, view.size_bytes()});
+    EXPECT_TRUE(edited.open().info().has_draft_layer);
+    EXPECT_EQ(edited.open().info().bytes_per_token, plain.info().bytes_per_token);
     const Outcome present = outcome_of(edited.open());
     EXPECT_EQ(present.logits, expected.logits);
     EXPECT_THAT(present.notices, IsEmpty());

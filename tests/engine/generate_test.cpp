@@ -109,6 +109,23 @@ TEST_P(Generate, SaysWhyItEnded) {
   EXPECT_THAT(outcome(engine, {}), testing::Pair("abcdef", FinishReason::kStop));
 }
 
+TEST_P(Generate, StopStringsEndTheTextAndAreNeverStreamed) {
+  const Model model = scripted_model("abécd");
+  Engine engine = load(model);
+  const auto pieces_before = [&](std::vector<std::string> stops, std::optional<int> max_tokens = {}) {
+    std::vector<std::string> pieces;
+    const auto collect = [&](int32_t /*token*/, std::string_view text) { pieces.emplace_back(text); };
+    const Reply reply = engine.generate(
+        model.tokenize("?"), {.max_tokens = max_tokens, .on_token = collect, .stop_strings = std::move(stops)});
+    EXPECT_EQ(reply.text, std::accumulate(pieces.begin(), pieces.end(), std::string()));
+    return pieces;
+  };
+  EXPECT_THAT(pieces_before({"c", "béc"}), ElementsAre("a", "", "", "", ""));
+  EXPECT_THAT(pieces_before({"béx", "dx"}), ElementsAre("a", "", "", "", "béc", "", "d"));
+  EXPECT_THAT(pieces_before({"abc"}, 2), ElementsAre("", "", "ab"));
+  EXPECT_THAT(error_of([&] { pieces_before({""}); }), HasSubstr("stop string"));
+}
+
 TEST_P(Generate, DrawsFromTheFilteredSoftmax) {
   constexpr int kDraws = 3000;
   // Whichever of four tokens came last, the next has these chances.
@@ -230,6 +247,8 @@ TEST(Requests, BadOnesAreNamed) {
   EXPECT_THAT(refusal({model.info().vocabulary_size}), HasSubstr("outside the model's vocabulary"));
   EXPECT_THAT(refusal({1}, {.max_tokens = -2}), HasSubstr("-2"));
   EXPECT_THAT(refusal({1}, {.sampling = Sampling{.temperature = -1}}), HasSubstr("temperature is -1"));
+  EXPECT_THAT(refusal({1}, {.drafting = {16}}), HasSubstr("drafts is 16"));
+  EXPECT_THAT(refusal({1}, {.drafting = {.predict = [](auto /*tokens*/) { return Tokens{-5}; }}}), HasSubstr("-5"));
   EXPECT_THAT(refusal({1}, {.sampling = Sampling{.top_p = NAN}}), HasSubstr("top-p"));
   EXPECT_THAT(refusal({1}, {.sampling = Sampling{.repeat_penalty = 0}}), HasSubstr("repeat penalty"));
   EXPECT_THAT(error_of([&] { logits_of(engine, Tokens{1}, {.window = 65}); }), HasSubstr("window"));

@@ -1,49 +1,16 @@
 // Whole models against the logits of transformers.
 
-#include <algorithm>
 #include <array>
-#include <cmath>
 #include <cstring>
 
 #include "engine/support.h"
-#include "gguf/files.h"
 
 namespace basalt::test {
 namespace {
 
 constexpr std::array kArchitectures = {"llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen4exp"};
 
-std::vector<float> golden_logits(const std::string& architecture) {
-  const gguf::MappedFile file(golden_path(architecture, ".logits.npy"));
-  const std::span<const std::byte> data = file.bytes().subspan(file.text().find('\n') + 1);
-  std::vector<float> logits(data.size() / sizeof(float));
-  std::memcpy(logits.data(), data.data(), data.size());
-  return logits;
-}
-
-class Logits : public DeviceTest {
- protected:
-  // Rounding activations to 8 bits can change a position's experts, so only float32 is held to its worst position.
-  static void expect_close(std::span<const float> got, std::span<const float> expected, size_t row_size) {
-    ASSERT_EQ(got.size(), expected.size());
-    std::vector<double> errors;
-    for (size_t row = 0; row < got.size(); row += row_size) {
-      double difference = 0;
-      double size = 0;
-      for (size_t i = row; i < row + row_size; ++i) {
-        difference += std::pow(got[i] - expected[i], 2);
-        size += std::pow(expected[i], 2);
-      }
-      errors.push_back(std::sqrt(difference / size));
-    }
-    std::ranges::sort(errors);
-    if (GetParam() == Device::kReference) {
-      EXPECT_LT(errors.back(), 1e-4);
-    } else {
-      EXPECT_LT(errors[errors.size() / 2], 0.04);
-    }
-  }
-};
+using Logits = DeviceTest;
 
 TEST_P(Logits, MatchTransformersAndDoNotDependOnTheWindow) {
   for (const char* architecture : kArchitectures) {

@@ -1,9 +1,13 @@
 #include "engine/support.h"
 
+#include <algorithm>
+#include <cmath>
+#include <cstring>
 #include <fstream>
 #include <utility>
 
 #include "backends/backends.h"
+#include "gguf/files.h"
 #include "gguf/writer.h"
 
 namespace basalt::test {
@@ -17,6 +21,14 @@ Tokens golden_tokens(const std::string& architecture, size_t most) {
   Tokens tokens;
   for (int32_t token = 0; tokens.size() < most && file >> token;) tokens.push_back(token);
   return tokens;
+}
+
+std::vector<float> golden_logits(const std::string& architecture) {
+  const gguf::MappedFile file(golden_path(architecture, ".logits.npy"));
+  const std::span<const std::byte> data = file.bytes().subspan(file.text().find('\n') + 1);
+  std::vector<float> logits(data.size() / sizeof(float));
+  std::memcpy(logits.data(), data.data(), data.size());
+  return logits;
 }
 
 std::vector<float> logits_of(Engine& engine, std::span<const int32_t> tokens, const LogitsOptions& options) {
@@ -61,6 +73,26 @@ Model EditedModel::open() const {
 std::string DeviceTest::device_name(const testing::TestParamInfo<Device>& info) {
   if (info.param == Device::kReference) return "reference";
   return info.param == Device::kCpu ? "cpu" : "cuda";
+}
+
+void DeviceTest::expect_close(std::span<const float> got, std::span<const float> expected, size_t row_size) {
+  ASSERT_EQ(got.size(), expected.size());
+  std::vector<double> errors;
+  for (size_t row = 0; row < got.size(); row += row_size) {
+    double difference = 0;
+    double size = 0;
+    for (size_t i = row; i < row + row_size; ++i) {
+      difference += std::pow(got[i] - expected[i], 2);
+      size += std::pow(expected[i], 2);
+    }
+    errors.push_back(std::sqrt(difference / size));
+  }
+  std::ranges::sort(errors);
+  if (GetParam() == Device::kReference) {
+    EXPECT_LT(errors.back(), 1e-4);
+  } else {
+    EXPECT_LT(errors[errors.size() / 2], 0.04);
+  }
 }
 
 void DeviceTest::SetUp() {

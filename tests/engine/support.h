@@ -18,6 +18,7 @@ using Tokens = std::vector<int32_t>;
 
 std::string golden_path(const std::string& architecture, const std::string& extension = ".gguf");
 Tokens golden_tokens(const std::string& architecture, size_t most = SIZE_MAX);
+std::vector<float> golden_logits(const std::string& architecture);
 
 // The logits of all the positions, joined.
 std::vector<float> logits_of(Engine& engine, std::span<const int32_t> tokens, const LogitsOptions& options = {});
@@ -55,6 +56,8 @@ class DeviceTest : public testing::TestWithParam<Device> {
  protected:
   void SetUp() override;
   static Engine load(const Model& model, int context = 0) { return Engine(model, {GetParam(), 2, context}); }
+  // Rounding activations to 8 bits can change a position's experts, so only float32 is held to its worst position.
+  static void expect_close(std::span<const float> got, std::span<const float> expected, size_t row_size);
 };
 
 }  // namespace basalt::test

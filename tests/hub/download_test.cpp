@@ -10,6 +10,7 @@
 #include "hub/digest.h"
 #include "hub/mock_hub.h"
 #include "hub/selection.h"
+#include "model/draft_file.h"
 
 namespace basalt::hub {
 namespace {
@@ -131,6 +132,17 @@ TEST_F(Download, FillsTheStandardCache) {
   }
   EXPECT_EQ(contents_of(repository + "refs/main"), commit);
   EXPECT_EQ(done_bytes, kFileBytes);
+}
+
+TEST_F(Download, BringsOneSideFileToWhereTheModelLooks) {
+  hub.files = {{"IQ3/m-IQ3_S.gguf", noise(0)},
+               {"MTP/mtp-m-BF16.gguf", noise(1)},
+               {"MTP/mtp-m-Q8_0.gguf", noise(2)},
+               {"MTP/mtp-m-shared-Q4_K_M.gguf", noise(3)},
+               {"MTP/mtp-m-shared-Q8_0.gguf", noise(4)}};
+  const std::vector<std::string> found = model::find_draft_files(fetch());
+  ASSERT_THAT(found, ElementsAre(EndsWith("MTP/mtp-m-shared-Q8_0.gguf")));
+  EXPECT_TRUE(contents_of(found[0]) == noise(4));
 }
 
 TEST_F(Download, CachedModelNeedsNoRequest) {

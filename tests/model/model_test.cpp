@@ -126,7 +126,8 @@ TEST(Synth, TokensSpreadOverTheExperts) {
   std::vector<int32_t> tokens(kTokens);
   std::iota(tokens.begin(), tokens.end(), 0);
   ForwardPass pass(geometry, weights.weights(), state, activations);
-  pass.run_layers(tokens.data(), nullptr);
+  pass.embed(tokens.data());
+  pass.run_layers(0, geometry.layers.size(), nullptr);
   backend->compile({kTokens, Phase::kPrompt, allocator.take<int32_t>(1)}, pass.finish())->run();
 
   const std::span residual(activations.residual, static_cast<size_t>(kTokens) * geometry.width);

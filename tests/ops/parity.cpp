@@ -87,6 +87,12 @@ void Parity::check(const Case& test_case, const Rig::Problem& problem) {
     const Schedule schedule = windows(test_case, sizes);
     decodes = decodes && stage(describe(schedule), [&] { return differs_from(rig->run(schedule), alone); });
   }
+  const Schedule kept = windows(test_case, {1, 2, 1, 5, 3, 13, 1, 17, 4});
+  for (const int num_drafts : {3, kMaxTentative}) {
+    decodes = decodes &&
+              (test_case.num_distinct < num_tokens ||
+               stage(" rejecting drafts", [&] { return differs_from(rig->run_with_drafts(kept, num_drafts), alone); }));
+  }
 
   const Schedule whole = {prompt(num_tokens)};
   const Schedule mixed = within(num_tokens, {prompt(1), prompt(17), decoding(3), prompt(2), decoding(1), prompt(130),
@@ -100,7 +106,7 @@ void Parity::check(const Case& test_case, const Rig::Problem& problem) {
   Results first;
   const bool reads = stage(describe(whole), [&] { return far_after_prompt(first = rig->run(whole)); }) &&
                      stage(" prompt again", [&] { return differs_from(rig->run(whole), first); });
-  if (decodes && reads) stage(describe(mixed), [&] { return far_after_prompt(rig->run(mixed)); });
+  if (decodes && reads) stage(describe(mixed), [&] { return far_after_prompt(rig->run_with_drafts(mixed, 2)); });
 }
 
 }  // namespace basalt::parity

@@ -39,7 +39,7 @@ class Parity : public testing::TestWithParam<Device> {
   void TearDown() override;
 
   // Holds the back end to the reference in both phases and across them, windows of many sizes to their tokens decoded
-  // one at a time, and a prompt to its own bits on a second run.
+  // one at a time, with and without rejected drafts, and a prompt to its own bits on a second run.
   void check(const Case& test_case, const Rig::Problem& problem);
 
   // Notes what `body` returns or throws, if anything, as one line of the test's failure. Returns whether it passed.

@@ -1,4 +1,4 @@
-// DeltaRule and AddNgrams.
+// DeltaRule, AddNgrams and DraftInput.
 
 #include <limits>
 
@@ -78,6 +78,22 @@ TEST_P(Parity, AddNgrams) {
   check({"4x64, 4 taps 3 apart", 300}, add_ngrams(4, 64, 4, 3));
   check({"1x96, 2 taps 1 apart", 70}, add_ngrams(1, 96, 2, 1));
   check({"8x32, 3 taps 2 apart", 70}, add_ngrams(kMaxStreams, 32, 3, 2));
+}
+
+Rig::Problem draft_input(int num_streams, int width, bool has_final_norm) {
+  return [=](Rig& rig) -> std::vector<Operation> {
+    const int total = num_streams * width;
+    float* residual = rig.output({"residual", total, kHalfTolerance}, rig.random_rows(total, 3));
+    return {DraftInput{num_streams, rig.norm(width), has_final_norm ? rig.norm(total, 2) : Norm{}, rig.norm(total),
+                       rig.matrix(Type::kF16, 2 * width, width), rig.input(rig.random_rows(width, 5)), residual,
+                       nullptr, residual}};
+  };
+}
+
+TEST_P(Parity, DraftInput) {
+  check({"1x1056 after a final norm", 70, 3}, draft_input(1, 1056, true));
+  check({"4x320", 70, 5}, draft_input(4, 320, false));
+  check({"8x64, in parts", 600, 7}, draft_input(kMaxStreams, 64, false));
 }
 
 }  // namespace

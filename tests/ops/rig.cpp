@@ -13,6 +13,7 @@ namespace {
 constexpr size_t kGuardWords = 260;
 constexpr int kFirstPage = 1 << 18;
 constexpr int kSkippedAtOnce = 4096;
+constexpr int kDraftOffset = 7;  // From a token's row of the inputs to that of a wrong draft for it.
 
 // Makes the row of the token comparable between back ends.
 void blank_unspecified(Result& result, int token) {
@@ -105,15 +106,17 @@ void* Rig::add(Role role, std::vector<uint32_t> initial, size_t width) {
   return operands_.back().memory.get() + kGuardWords * 4;
 }
 
-void Rig::stage(Operand& operand, int first_token, int num_tokens) {
+void Rig::stage(Operand& operand, int first_token, int num_tokens, int num_drafts) {
   const size_t width = operand.width;
-  operand.image.assign((width == 0 ? operand.initial.size() : width * num_tokens) + 2 * kGuardWords, kPoison);
+  operand.image.assign((width == 0 ? operand.initial.size() : width * (num_tokens + num_drafts)) + 2 * kGuardWords,
+                       kPoison);
   uint32_t* body = &operand.image[kGuardWords];
   if (width == 0) {
     std::ranges::copy(operand.initial, body);
   } else if (!operand.initial.empty()) {
-    for (int t = 0; t < num_tokens; ++t) {
-      std::copy_n(&operand.initial[(first_token + t) % num_rows_ * width], width, body + t * width);
+    for (int t = 0; t < num_tokens + num_drafts; ++t) {
+      const int row = first_token + t + (t < num_tokens || operand.holds_indices ? 0 : kDraftOffset);
+      std::copy_n(&operand.initial[row % num_rows_ * width], width, body + t * width);
     }
   }
   backend_.write(operand.memory.get(), std::as_bytes(std::span(operand.image)));
@@ -148,24 +151,28 @@ void Rig::execute(Step step, Oracle oracle) {
   program->run();
 }
 
-Results Rig::run(const Schedule& schedule, Oracle oracle) {
+Results Rig::run(const Schedule& schedule, Oracle oracle, int most_drafts) {
   Results results = results_;
   for (Operand& operand : operands_) {
     if (operand.width == 0) stage(operand, 0, 0);
   }
   int32_t position = num_skipped_;
+  int end = position;
+  for (const Step& step : schedule) end += step.num_tokens;
   for (const Step& step : schedule) {
+    const int room = std::min(kMaxTentative, end - position) - step.num_tokens;
+    const int num_drafts = is_tentative(step) ? std::clamp(room, 0, most_drafts) : 0;
     backend_.write(position_.get(), std::as_bytes(std::span(&position, 1)));
     for (Operand& operand : operands_) {
-      if (operand.width != 0) stage(operand, position, step.num_tokens);
+      if (operand.width != 0) stage(operand, position, step.num_tokens, num_drafts);
     }
-    execute(step, oracle);
+    execute({step.num_tokens + num_drafts, step.phase}, oracle);
     auto result = results.begin();
     for (const Operand& operand : operands_) {
       if (operand.role == Role::kInput) collect(operand, "an input");
       if (operand.role != Role::kOutput) continue;
       const auto words = collect(operand, result->name);
-      result->words.insert(result->words.end(), words.begin(), words.end());
+      result->words.insert(result->words.end(), words.begin(), words.end() - ptrdiff_t{num_drafts} * result->width);
       for (int t = 0; t < step.num_tokens; ++t) blank_unspecified(*result, position - num_skipped_ + t);
       ++result;
     }

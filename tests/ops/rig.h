@@ -58,7 +58,9 @@ class Rig {
   Rig(Backend& backend, int max_tokens, int num_rows, const Problem& problem, int num_skipped = 0);
 
   // Starts from fresh state. Throws Error if a guard or an input changes.
-  Results run(const Schedule& schedule, Oracle oracle = nullptr);
+  Results run(const Schedule& schedule, Oracle oracle = nullptr) { return run(schedule, oracle, 0); }
+  // Each window is followed by up to this many other tokens, as far as it stays tentative, and they are rejected.
+  Results run_with_drafts(const Schedule& schedule, int num_drafts) { return run(schedule, nullptr, num_drafts); }
 
   // The contents of a `state` after a run.
   std::vector<int32_t> read(const int32_t* memory, size_t count) const;
@@ -86,7 +88,9 @@ class Rig {
   // [row][value], of which each step gets its tokens'.
   template <class T>
   T* input(const std::vector<T>& rows) {
-    return static_cast<T*>(add(Role::kInput, words_of(rows), rows.size() / num_rows_));
+    void* memory = add(Role::kInput, words_of(rows), rows.size() / num_rows_);
+    operands_.back().holds_indices = std::is_integral_v<T>;
+    return static_cast<T*>(memory);
   }
   // Poison before each step, or else the tokens' `rows`.
   template <class T = float>
@@ -113,6 +117,7 @@ class Rig {
     size_t width;  // 0 unless it has a row for each token.
     Buffer memory;
     std::vector<uint32_t> image;  // What was last written to `memory`, guards included.
+    bool holds_indices = false;   // They are valid only at their own position, so a draft gets them unchanged.
   };
 
   template <class T>
@@ -123,7 +128,8 @@ class Rig {
   static std::vector<uint32_t> to_words(std::span<const std::byte> bytes);
 
   void* add(Role role, std::vector<uint32_t> initial, size_t width = 0);
-  void stage(Operand& operand, int first_token, int num_tokens);
+  Results run(const Schedule& schedule, Oracle oracle, int most_drafts);
+  void stage(Operand& operand, int first_token, int num_tokens, int num_drafts = 0);
   std::vector<uint32_t> collect(const Operand& operand, const std::string& name);
   void skip();
   void execute(Step step, Oracle oracle);

@@ -11,30 +11,54 @@ constexpr int kLargeVocabulary = 248320;
 
 using Logits = std::function<std::vector<float>(Rig&)>;
 
-// The last token drawn in the steps of `schedule`, and then how often each was.
-std::vector<int32_t> draw(Backend& backend, const Logits& make_logits, const SamplingRule& rule,
-                          const Schedule& schedule) {
+struct Window {
+  std::vector<int32_t> drafts = {};
+  int32_t last_token = 0;  // The draws end with it.
+  bool is_guess = false;
+};
+
+// What the last of some steps drew, its other results, and then how often each token was drawn. Every row of a window
+// has the same logits.
+std::vector<int32_t> draw(Backend& backend, const Logits& make_logits, const SamplingRule& rule, int num_steps,
+                          const Window& window = {}) {
+  constexpr size_t kVerdictWords = sizeof(Sample::Verdict) / sizeof(int32_t);
+  const size_t num_tokens = 1 + window.drafts.size();
   Sample op;
   Rig rig(backend, 1, 1, [&](Rig& made) -> std::vector<Operation> {
-    std::vector<float> logits = make_logits(made);
-    const size_t size = logits.size();
-    // The last row of a window starts wherever the vocabulary's size puts it.
-    logits.insert(logits.begin(), size % 4, std::bit_cast<float>(kPoison));
-    op = {made.constant(logits) + size % 4, static_cast<int>(size), made.constant(std::vector{rule}),
-          made.state<int32_t>(size), made.state<int32_t>(1, kPoison)};
+    const std::vector<float> row = make_logits(made);
+    std::vector<float> logits;
+    for (size_t t = 0; t < num_tokens; ++t) logits.insert(logits.end(), row.begin(), row.end());
+    std::vector<uint32_t> is_last(ceil_div(row.size(), 4));
+    is_last[window.last_token / 4] = 1U << window.last_token % 4 * 8;
+    op = {made.constant(logits),
+          static_cast<int>(row.size()),
+          made.constant(std::vector{rule}),
+          made.state<int32_t>(row.size()),
+          window.is_guess,
+          made.constant(window.drafts),
+          reinterpret_cast<const uint8_t*>(made.constant(is_last)),
+          made.state<int32_t>(num_tokens, kPoison),
+          made.state<int32_t>(1, kPoison),
+          made.state<int32_t>(1, kPoison),
+          made.state<Sample::Verdict>(kVerdictWords)};
     return {op};
   });
-  rig.run(schedule);
-  std::vector<int32_t> drawn = rig.read(op.counts, op.vocabulary_size);
-  drawn.insert(drawn.begin(), rig.read(op.token, 1)[0]);
-  return drawn;
+  rig.run(Schedule(num_steps, decoding(static_cast<int>(num_tokens))));
+  std::vector<int32_t> results;
+  for (const auto& [memory, count] :
+       std::vector<std::pair<const int32_t*, size_t>>{{op.drawn, num_tokens},
+                                                      {op.next_token, 1},
+                                                      {op.next_position, 1},
+                                                      {&op.verdict->first_position, kVerdictWords},
+                                                      {op.counts, op.vocabulary_size}}) {
+    std::ranges::copy(rig.read(memory, count), std::back_inserter(results));
+  }
+  return results;
 }
 
 std::string compare(const std::vector<int32_t>& got, const std::vector<int32_t>& expected) {
   const auto [ours, theirs] = std::ranges::mismatch(got, expected);
-  if (ours == got.end()) return "";
-  if (ours == got.begin()) return str("the last token is {}, not {}", *ours, *theirs);
-  return str("token {} was drawn {} times, not {}", ours - got.begin() - 1, *ours, *theirs);
+  return ours == got.end() ? "" : str("result {} is {}, not {}", ours - got.begin(), *ours, *theirs);
 }
 
 std::vector<float> shaped_logits(Rig& rig, int size, std::string_view shape) {
@@ -57,6 +81,7 @@ TEST_P(Parity, Sample) {
       {"greedy with penalties", {.repeat_penalty = 1.3F, .presence_penalty = 0.5F, .frequency_penalty = 0.7F}},
       {"temperature", {.temperature = 0.7F, .seed = 1}},
       {"top-k", {.temperature = 2, .top_k = 3, .seed = 2}},
+      {"top-k of 64", {.temperature = 2, .top_k = 64, .top_p = 0.95F, .seed = 7}},
       {"wide top-k", {.temperature = 3, .top_k = 5000, .seed = 3}},
       {"top-p", {.temperature = 1, .top_p = 0.6F, .seed = 4}},
       {"top-p of 0", {.temperature = 1, .top_p = 0, .seed = 5}},
@@ -64,23 +89,46 @@ TEST_P(Parity, Sample) {
       {"all", {0.8F, 40, 0.9F, 0.05F, 1.1F, 1.5F, 0.1F, 0xFEDCBA9876543210}},
   };
   for (const int size : {1, 33, 1001, kLargeVocabulary}) {
-    Schedule schedule = {prompt(17), decoding(3)};
-    schedule.resize(size == kLargeVocabulary ? 3 : 40, decoding(1));
+    const int num_steps = size == kLargeVocabulary ? 3 : 40;
     for (const std::string_view shape : {"peaked", "tied"}) {
       const Logits logits = [&](Rig& rig) { return shaped_logits(rig, size, shape); };
       for (const auto& [name, rule] : rules) {
         attempt(str("{} from {} {}", name, size, shape), [&] {
-          return compare(draw(backend(), logits, rule, schedule), draw(reference(), logits, rule, schedule));
+          return compare(draw(backend(), logits, rule, num_steps), draw(reference(), logits, rule, num_steps));
         });
       }
     }
   }
 }
 
+TEST_P(Parity, SampleWindows) {
+  const Logits logits = [](Rig& rig) { return shaped_logits(rig, 40001, "peaked"); };
+  for (const SamplingRule& rule :
+       {SamplingRule{.frequency_penalty = 1.5F}, {1, 20, 0.9F, 0, 1, 1, 0, 1}, {.temperature = 1, .top_p = 0.7F}}) {
+    std::vector<int32_t> text;
+    while (text.size() < kMaxTentative)
+      text.push_back(draw(backend(), logits, rule, static_cast<int>(text.size()) + 1)[0]);
+    const auto expect_draws = [&](const Window& window, int count) {
+      attempt(str("{} of {} at temperature {}", count, window.drafts.size() + 1, rule.temperature), [&] {
+        const std::vector<int32_t> got = draw(backend(), logits, rule, 1, window);
+        std::vector<int32_t> expected(text.begin(), text.begin() + count);
+        expected.resize(window.drafts.size() + 1, Sample::kUnreached);
+        expected.insert(expected.end(), {text[count - 1], count, 0, count - 1, count - 1});
+        return compare({got.begin(), got.begin() + std::ssize(expected)}, expected) +
+               compare(got, draw(reference(), logits, rule, 1, window));
+      });
+    };
+    expect_draws({{text.begin(), text.end() - 1}}, kMaxTentative);
+    expect_draws({{text[0], text[1], text[2] + 1, text[3]}}, 3);
+    expect_draws({{text[0] + 1, text[1]}}, 1);
+    expect_draws({{text[0], text[1]}, text[0]}, 1);
+    if (rule.has_penalties()) continue;
+    EXPECT_EQ(draw(backend(), logits, rule, 3, {.is_guess = true})[0], text[3]);
+  }
+}
+
 TEST_P(Parity, SampleNotFinite) {
   constexpr float kInfinity = std::numeric_limits<float>::infinity();
-  std::vector<int32_t> expected(1 + kLargeVocabulary);
-  expected[0] = Sample::kNotFinite;
   for (const float bad : {std::numeric_limits<float>::quiet_NaN(), kInfinity, -kInfinity}) {
     const Logits logits = [&](Rig& rig) {
       std::vector<float> values = rig.random(kLargeVocabulary);
@@ -88,8 +136,11 @@ TEST_P(Parity, SampleNotFinite) {
       return values;
     };
     for (const SamplingRule& rule : {SamplingRule{}, SamplingRule{.temperature = 1, .top_k = 20}}) {
-      attempt(str("{} at temperature {}", bad, rule.temperature),
-              [&] { return compare(draw(backend(), logits, rule, {decoding(1)}), expected); });
+      attempt(str("{} at temperature {}", bad, rule.temperature), [&] {
+        const std::vector<int32_t> got = draw(backend(), logits, rule, 1, {{5}});
+        EXPECT_EQ(got[0], Sample::kNotFinite);
+        return compare(got, draw(reference(), logits, rule, 1, {{5}}));
+      });
     }
   }
 }

@@ -3,7 +3,7 @@ find_package(Threads REQUIRED)
 
 basalt_library(cpu
   SOURCES
-    attention.cpp cpu_backend.cpp delta_rule.cpp feed_forward.cpp instruction_set.cpp layout.cpp linear.cpp pool.cpp
+    attention.cpp cpu_backend.cpp delta_rule.cpp draft.cpp feed_forward.cpp instruction_set.cpp layout.cpp linear.cpp pool.cpp
     sample.cpp select_blocks.cpp streams.cpp
     levels.cpp kernels/activations.cpp kernels/amx_product.cpp kernels/float_product.cpp kernels/quantized_product.cpp
     kernels/ranking.cpp kernels/recurrence.cpp kernels/softmax_lanes.cpp kernels/softmax_rows.cpp kernels/vectors.cpp

@@ -16,6 +16,7 @@ void execute(Context& context, const Step& step, const AddNgrams& op);
 void execute(Context& context, const Step& step, const DeltaRule& op);
 void execute(Context& context, const Step& step, const SelectBlocks& op);
 void execute(Context& context, const Step& step, const Attend& op);
+void execute(Context& context, const Step& step, const DraftInput& op);
 void execute(Context& context, const Step& step, const Sample& op);
 
 }  // namespace basalt::cpu

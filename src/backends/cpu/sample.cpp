@@ -12,10 +12,9 @@ namespace {
 
 class Sampler {
  public:
-  Sampler(Context& context, const Step& step, const Sample& op)
+  Sampler(Context& context, const Sample& op)
       : context_(context),
         op_(op),
-        position_(context.read(step.position) + step.num_tokens),
         num_chunks_(ceil_div(op.vocabulary_size, kChunkSize)),
         scores_(context.take<float>(op.vocabulary_size)),
         masses_(context.take<float>(op.vocabulary_size)),
@@ -23,10 +22,11 @@ class Sampler {
         winners_(context.take<uint64_t>(num_chunks_)),
         histograms_(context.take<Histogram>(context.num_threads())) {}
 
-  int32_t draw() {
+  int32_t draw(const float* logits, int position) {
+    position_ = position;
     const SamplingRule& rule = *op_.rule;
     const uint64_t best = best_of_chunks([&](int first, int size) {
-      const uint64_t key = score_logits(rule, op_.logits + first, op_.counts + first, size, scores_ + first);
+      const uint64_t key = score_logits(rule, logits + first, op_.counts + first, size, scores_ + first);
       return key == 0 ? UINT64_MAX : key - first;  // A key holds its index negated.
     });
     if (best == UINT64_MAX) return Sample::kNotFinite;
@@ -126,7 +126,7 @@ class Sampler {
 
   Context& context_;
   const Sample& op_;
-  int position_;
+  int position_ = 0;
   int num_chunks_;
   float best_ = 0;
   float* scores_;
@@ -139,10 +139,9 @@ class Sampler {
 }  // namespace
 
 void execute(Context& context, const Step& step, const Sample& op) {
-  Sampler sampler(context, step, op);
+  Sampler sampler(context, op);
   context.once([&] {
-    *op.token = sampler.draw();
-    if (*op.token != Sample::kNotFinite) ++op.counts[*op.token];
+    op.draw_in_turn(step, [&](const float* logits, int position) { return sampler.draw(logits, position); });
   });
 }
 

@@ -52,7 +52,7 @@ void execute(Context& context, const Step& step, const MixStreams& op) {
       });
 }
 
-// The history is [strip of channels][token][channel].
+// The history is [slot][channel].
 void execute(Context& context, const Step& step, const AddNgrams& op) {
   const ptrdiff_t width = op.width;
   const int size = op.num_streams * op.width;
@@ -72,22 +72,33 @@ void execute(Context& context, const Step& step, const AddNgrams& op) {
 
   constexpr int kStripChannels = 128;
   const auto taps = context.take_per_thread<float>(size_t{kStripChannels} * op.num_taps);
+  const auto histories = context.take_per_thread<float>(size_t{kStripChannels} * op.history_length());
+  const int position = context.read(step.position);
   const auto sums = context.take_per_thread<float>(size_t{kStripChannels} * step.num_tokens);
-  context.for_each(
-      ceil_div(size, kStripChannels), int64_t{kStripChannels} * op.num_taps * step.num_tokens,
-      [&](int strip, int thread) {
-        const ptrdiff_t first = ptrdiff_t{strip} * kStripChannels;
-        const Convolution convolution{.num_channels = std::min(kStripChannels, size - strip * kStripChannels),
-                                      .num_taps = op.num_taps,
-                                      .dilation = op.dilation,
-                                      .taps = op.convolution + first * op.num_taps,
-                                      .history = op.history + first * op.history_length(),
-                                      .scratch = taps[thread]};
-        convolve(convolution, step.num_tokens, normalized + first, size, sums[thread], kStripChannels);
-        for (ptrdiff_t t = 0; t < step.num_tokens; ++t) {
-          add_scaled(1, sums[thread] + t * kStripChannels, convolution.num_channels, op.residual + t * size + first);
-        }
-      });
+  context.for_each(ceil_div(size, kStripChannels), int64_t{kStripChannels} * op.num_taps * step.num_tokens,
+                   [&](int strip, int thread) {
+                     const ptrdiff_t first = ptrdiff_t{strip} * kStripChannels;
+                     const int count = std::min(kStripChannels, size - strip * kStripChannels);
+                     const auto slot = [&](int token) {
+                       return op.history + ptrdiff_t{op.ring_slot(position + token)} * size + first;
+                     };
+                     for (int i = 0; i < op.history_length(); ++i) {
+                       std::copy_n(slot(i - op.history_length()), count, histories[thread] + ptrdiff_t{i} * count);
+                     }
+                     for (int t = std::max(0, step.num_tokens - op.ring_length()); t < step.num_tokens; ++t) {
+                       std::copy_n(normalized + ptrdiff_t{t} * size + first, count, slot(t));
+                     }
+                     const Convolution convolution{.num_channels = count,
+                                                   .num_taps = op.num_taps,
+                                                   .dilation = op.dilation,
+                                                   .taps = op.convolution + first * op.num_taps,
+                                                   .history = histories[thread],
+                                                   .scratch = taps[thread]};
+                     convolve(convolution, step.num_tokens, normalized + first, size, sums[thread], kStripChannels);
+                     for (ptrdiff_t t = 0; t < step.num_tokens; ++t) {
+                       add_scaled(1, sums[thread] + t * kStripChannels, count, op.residual + t * size + first);
+                     }
+                   });
 }
 
 }  // namespace basalt::cpu

@@ -128,9 +128,35 @@ class CudaBackend final : public Backend {
     check(cudaMemcpyAsync(memory, from.data(), from.size(), cudaMemcpyHostToDevice, stream_.get()), "copy to the GPU");
   }
 
+  void copy(void* memory, const void* from, size_t size_bytes) override {
+    check(cudaMemcpyAsync(memory, from, size_bytes, cudaMemcpyDeviceToDevice, stream_.get()), "copy memory");
+  }
+
   void read(const void* memory, std::span<std::byte> to) override {
     check(cudaMemcpyAsync(to.data(), memory, to.size(), cudaMemcpyDeviceToHost, stream_.get()), "finish its work");
-    check(cudaStreamSynchronize(stream_.get()), "finish its work");
+    wait();
+  }
+
+  void wait() override { check(cudaStreamSynchronize(stream_.get()), "finish its work"); }
+
+  Buffer allocate_mailbox(size_t size_bytes) override {
+    void* memory = nullptr;
+    check(cudaMallocHost(&memory, size_bytes), "pin host memory");
+    return {static_cast<std::byte*>(memory), cudaFreeHost};
+  }
+
+  // It spins, as the runtime's own waits do. Now and then it asks whether the GPU has failed.
+  int32_t await_mail(const int32_t* word) override {
+    constexpr int kReadsPerQuery = 1 << 22;
+    const volatile int32_t* mail = word;
+    for (cudaError_t status = cudaErrorNotReady;; status = cudaStreamQuery(stream_.get())) {
+      for (int i = 0; i < kReadsPerQuery; ++i) {
+        if (const int32_t value = *mail; value != kNoMail) return value;
+      }
+      if (status == cudaErrorNotReady) continue;
+      check(status, "finish its work");
+      fail("the GPU finished a step without its result");
+    }
   }
 
   std::unique_ptr<Program> compile(const Step& step, std::vector<Operation> operations) override {

@@ -4,6 +4,7 @@
 //
 // The state is each value head's matrix, [value index][key index], and then the convolution's history,
 // [value head][age, oldest first][q, k, v][head_width]. A head has its own copy of its q and k, so heads never meet.
+// The journals come last, and only the kernel for windows knows them.
 
 #include <type_traits>
 
@@ -50,13 +51,16 @@ struct Convolution {
     }
   }
 
+  BASALT_DEVICE void remember(float input) {
+#pragma unroll
+    for (int i = 0; i < kMaxHistory; ++i) past[i] = i + 1 < kMaxHistory ? past[i + 1] : input;
+  }
+
   BASALT_DEVICE float next(float input) {
     float sum = taps[kMaxHistory] * input;
 #pragma unroll
-    for (int i = 0; i < kMaxHistory; ++i) {
-      sum = fmaf(taps[i], past[i], sum);
-      past[i] = i + 1 < kMaxHistory ? past[i + 1] : input;
-    }
+    for (int i = 0; i < kMaxHistory; ++i) sum = fmaf(taps[i], past[i], sum);
+    remember(input);
     return quick_silu(sum);
   }
 };

@@ -1,5 +1,5 @@
-// AddNgrams in three kernels: gates and norms, the convolution, and the history, which is a ring of
-// [position mod length][channel].
+// AddNgrams: a kernel for gates and norms, and one for the convolution. That one also adds a tentative step to the
+// history, which is [slot][channel]. A longer step would overwrite what it reads, and takes a third kernel.
 
 #include <algorithm>
 
@@ -31,8 +31,7 @@ struct Adding {
   }
 
   BASALT_DEVICE float& history(int token, int channel) const {
-    const int length = op.history_length();
-    return op.history[static_cast<size_t>((*step.position + token + length) % length) * num_channels() + channel];
+    return op.history[static_cast<size_t>(op.ring_slot(*step.position + token)) * num_channels() + channel];
   }
 };
 
@@ -78,6 +77,7 @@ __global__ void __launch_bounds__(kThreads) convolve_kernel(const __grid_constan
     sum = fmaf(op.convolution[channel * op.num_taps + tap],
                source < 0 ? job.history(source, channel) : job.normalized(source, channel), sum);
   }
+  if (is_tentative(job.step)) job.history(token, channel) = job.normalized(token, channel);
   const float u =
       job.gatings[token * op.num_streams + channel / op.width].gate * op.value[token * op.width + channel % op.width];
   op.residual[token * job.num_channels() + channel] += u + quick_silu(sum);
@@ -98,7 +98,7 @@ void enqueue(Queue& queue, const Step& step, const AddNgrams& op) {
   const int num_kept = std::min(step.num_tokens, op.history_length());
   queue.launch(gate_kernel, {dim3(step.num_tokens, op.num_streams), kThreads}, job);
   queue.launch(convolve_kernel, {dim3(step.num_tokens, channel_blocks), kThreads}, job);
-  if (num_kept > 0) queue.launch(remember_kernel, {dim3(num_kept, channel_blocks), kThreads}, job);
+  if (!is_tentative(step)) queue.launch(remember_kernel, {dim3(num_kept, channel_blocks), kThreads}, job);
 }
 
 }  // namespace basalt::cuda

@@ -97,8 +97,11 @@ void enqueue(Queue& queue, const Step& step, const MixStreams& op) {
   (step.phase == Phase::kDecode ? window::mix : prompt::mix)(queue, step.num_tokens, mix);
 }
 
+// A prompt follows an empty window, which takes in the journal.
 void enqueue(Queue& queue, const Step& step, const DeltaRule& op) {
-  (step.phase == Phase::kDecode ? window::delta_rule : prompt::delta_rule)(queue, step.num_tokens, op);
+  if (step.phase == Phase::kDecode) return window::delta_rule(queue, step, op);
+  window::delta_rule(queue, {0, Phase::kDecode, step.position}, op);
+  prompt::delta_rule(queue, step.num_tokens, op);
 }
 
 void enqueue(Queue& queue, const Step& step, std::span<const Operation> operations) {

@@ -16,6 +16,7 @@ void enqueue(Queue& queue, const Step& step, const AddNgrams& op);
 void enqueue(Queue& queue, const Step& step, const DeltaRule& op);
 void enqueue(Queue& queue, const Step& step, const SelectBlocks& op);
 void enqueue(Queue& queue, const Step& step, const Attend& op);
+void enqueue(Queue& queue, const Step& step, const DraftInput& op);
 void enqueue(Queue& queue, const Step& step, const Sample& op);
 
 // A window's Attend with an output. `indexer` is null, or selects nothing and has its keys kept by the same kernel.

@@ -74,7 +74,7 @@ namespace window {
 void project(Queue& queue, int num_tokens, const PlainRows& input, std::span<const Target> targets);
 void mix(Queue& queue, int num_tokens, const StreamMix& mix);
 void feed_forward(Queue& queue, int num_tokens, const ExpertLayer& layer);
-void delta_rule(Queue& queue, int num_tokens, const DeltaRule& op);
+void delta_rule(Queue& queue, const Step& step, const DeltaRule& op);
 }  // namespace window
 
 namespace prompt {

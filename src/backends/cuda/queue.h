@@ -18,7 +18,7 @@ struct Grid {
 // Where an operation puts its kernels, and takes its scratch memory from.
 //
 // On a modern GPU a kernel may start while earlier ones still run. So every kernel calls `await_earlier_kernels`, and
-// before that reads only what no kernel near it writes, and writes nothing.
+// before that reads only what no kernel near it writes, and writes nothing that they use.
 class Queue {
  public:
   Queue(const Device& device, const Tuning& tuning, cudaStream_t stream, std::byte* scratch)

@@ -18,6 +18,8 @@ void HostBackend::write(void* memory, std::span<const std::byte> from) {
   std::ranges::copy(from, static_cast<std::byte*>(memory));
 }
 
+void HostBackend::copy(void* memory, const void* from, size_t size_bytes) { std::memcpy(memory, from, size_bytes); }
+
 void HostBackend::read(const void* memory, std::span<std::byte> to) {
   std::copy_n(static_cast<const std::byte*>(memory), to.size(), to.data());
 }

@@ -11,7 +11,11 @@ class HostBackend : public Backend {
   Buffer allocate(size_t size_bytes) override;
   void zero(void* memory, size_t size_bytes) override;
   void write(void* memory, std::span<const std::byte> from) override;
+  void copy(void* memory, const void* from, size_t size_bytes) override;
   void read(const void* memory, std::span<std::byte> to) override;
+  void wait() override {}
+  Buffer allocate_mailbox(size_t size_bytes) override { return allocate(size_bytes); }
+  int32_t await_mail(const int32_t* word) override { return *word; }
 };
 
 }  // namespace basalt

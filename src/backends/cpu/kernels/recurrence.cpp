@@ -17,45 +17,69 @@ constexpr int kStripVectors = 2;
 constexpr ptrdiff_t kStripColumns = kStripVectors * kLanes;
 using Strip = std::array<Floats, kStripVectors>;
 
-// Writes the change of token t - 1, whose beta * (v - S^T k) is `delta`. Reads the `delta` and the output of token t.
+struct Sweep {
+  ptrdiff_t column;
+  const float* from;
+  float* to;
+  const Changes& changes;
+  ptrdiff_t written;  // One of those changes.
+  ptrdiff_t read;     // One of the new tokens, whose delta and output it finds.
+};
+
 template <bool kWrites, bool kReads>
-HWY_INLINE void sweep(const Recurrence& head, ptrdiff_t column, ptrdiff_t t, Strip& delta) {
+HWY_INLINE void sweep(const Recurrence& head, const Sweep& job) {
   const ptrdiff_t width = head.width;
-  const float* k = head.k + t * width;
+  const ptrdiff_t t = job.read;
+  const float* k = head.tokens.k + t * width;
   const float* q = head.q + t * width;
-  const Floats last_decay = splat(kWrites ? head.decay[t - 1] : 0);
+  const float* last_k = job.changes.k + job.written * width;
+  const Floats last_decay = splat(kWrites ? job.changes.decay[job.written] : 0);
+  Strip last_delta{};
+  for (int v = 0; v < kStripVectors && kWrites; ++v) {
+    last_delta[v] = load_floats(job.changes.delta + job.written * width + job.column + v * kLanes);
+  }
   Registers<Floats, 2, kStripVectors> sums{};
   clear(sums);
   auto& [with_k, with_q] = sums;
 
-  float* row = head.matrix + column * width;
+  const float* from = job.from;
+  float* to = job.to;
   HWY_UNROLL(2)
-  for (ptrdiff_t i = 0; i < width; ++i, row += kStripColumns) {
-    if constexpr (!kWrites) prefetch(row, kPrefetchBytes, kStripColumns * sizeof(float));
+  for (ptrdiff_t i = 0; i < width; ++i, from += kStripColumns, to += kStripColumns) {
+    if (job.written == 0) prefetch(from, kPrefetchBytes, kStripColumns * sizeof(float));
     Strip values{};
     for (int v = 0; v < kStripVectors; ++v) {
-      values[v] = load_floats(row + v * kLanes);
-      if constexpr (kWrites) values[v] = hn::MulAdd(splat(k[i - width]), delta[v], values[v] * last_decay);
+      values[v] = load_floats(from + v * kLanes);
+      if constexpr (kWrites) values[v] = hn::MulAdd(splat(last_k[i]), last_delta[v], values[v] * last_decay);
       if constexpr (kReads) with_k[v] = hn::MulAdd(values[v], splat(k[i]), with_k[v]);
       if constexpr (kReads) with_q[v] = hn::MulAdd(values[v], splat(q[i]), with_q[v]);
     }
-    for (int v = 0; v < kStripVectors && kWrites; ++v) hn::StoreU(values[v], kF32, row + v * kLanes);
+    for (int v = 0; v < kStripVectors && kWrites; ++v) hn::StoreU(values[v], kF32, to + v * kLanes);
   }
 
   for (int v = 0; v < kStripVectors && kReads; ++v) {
-    float* out = head.v + t * width + column + v * kLanes;
-    const Floats decay = splat(head.decay[t]);
-    delta[v] = splat(head.beta[t]) * hn::NegMulAdd(decay, with_k[v], load_floats(out));
-    hn::StoreU(hn::MulAdd(splat(head.q_dot_k[t]), delta[v], decay * with_q[v]), kF32, out);
+    const ptrdiff_t at = t * width + job.column + v * kLanes;
+    const Floats decay = splat(head.tokens.decay[t]);
+    const Floats delta = splat(head.beta[t]) * hn::NegMulAdd(decay, with_k[v], load_floats(head.v + at));
+    hn::StoreU(delta, kF32, head.tokens.delta + at);
+    hn::StoreU(hn::MulAdd(splat(head.q_dot_k[t]), delta, decay * with_q[v]), kF32, head.v + at);
   }
 }
 
 void advance(const Recurrence& head) {
+  const Changes& earlier = head.earlier;
+  const Changes& tokens = head.tokens;
   for (ptrdiff_t column = 0; column < head.width; column += kStripColumns) {
-    Strip delta{};
-    sweep<false, true>(head, column, 0, delta);
-    for (int t = 1; t < head.num_tokens; ++t) sweep<true, true>(head, column, t, delta);
-    sweep<true, false>(head, column, head.num_tokens, delta);
+    float* strip = head.matrix + column * head.width;
+    for (int t = 0; t + 1 < earlier.count; ++t) sweep<true, false>(head, {column, strip, strip, earlier, t, 0});
+    if (earlier.count > 0) {
+      sweep<true, true>(head, {column, strip, strip, earlier, earlier.count - 1, 0});
+    } else {
+      sweep<false, true>(head, {column, strip, strip, earlier, 0, 0});
+    }
+    float* to = head.is_tentative ? head.scratch : strip;
+    for (int t = 1; t < tokens.count; ++t) sweep<true, true>(head, {column, t == 1 ? strip : to, to, tokens, t - 1, t});
+    if (!head.is_tentative) sweep<true, false>(head, {column, strip, strip, tokens, tokens.count - 1, 0});
   }
 }
 

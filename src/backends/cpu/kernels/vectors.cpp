@@ -86,7 +86,6 @@ void convolve(const Convolution& convolution, int num_tokens, const float* x, pt
     }
     apply_silu(out, count, out);
   }
-  for (ptrdiff_t t = 0; t < length; ++t) std::copy_n(input(num_tokens + t), count, convolution.history + t * count);
 }
 
 }  // namespace

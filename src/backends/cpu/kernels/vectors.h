@@ -34,9 +34,9 @@ struct Convolution {
   int num_channels = 0;
   int num_taps = 0;
   int dilation = 1;
-  const float* taps = nullptr;  // [channel][tap], the oldest tap first.
-  float* history = nullptr;     // The inputs of the last (num_taps - 1) * dilation tokens, [token][channel].
-  float* scratch = nullptr;     // As large as `taps`.
+  const float* taps = nullptr;     // [channel][tap], the oldest tap first.
+  const float* history = nullptr;  // The inputs of the last (num_taps - 1) * dilation tokens, [token][channel].
+  float* scratch = nullptr;        // As large as `taps`.
 };
 
 // Rows of `x` and `out` are tokens; the two do not overlap.
