@@ -84,6 +84,26 @@ TEST(Cpu, RoomyLayoutsChangeNoBit) {
   }
 }
 
+TEST(Cpu, MappedExpertsChangeNoBit) {
+  constexpr int kTokens = 60;
+  cpu::use_instruction_set(cpu::instruction_sets().front());
+  const auto backend = make_cpu_backend(2);
+  for (const TypeInfo& info : all_types()) {
+    const auto run = [&](Backend::Use use) {
+      Rig rig(*backend, kTokens, 3, [&](Rig& r) -> std::vector<Operation> {
+        const auto stack = [&](int columns, int rows) { return r.matrix(info.type, columns, rows, 4, 1, use); };
+        return {FeedForward{.input = {r.input(r.random_rows(512))},
+                            .experts = {stack(512, 256), stack(512, 256), stack(256, 512)},
+                            .routes = {2, r.input(std::vector{0, 3, 3, 1, 2, 3}), r.input(r.random_rows(2))},
+                            .output = {r.output({"y", 512})}}};
+      });
+      return rig.run({decoding(1), decoding(4), prompt(kTokens - 5)});
+    };
+    EXPECT_EQ(backend->matrix_bytes({info.type, 512, 256, 4}, Backend::Use::kMapped), 0U);
+    EXPECT_EQ(differs_from(run(Backend::Use::kMapped), run(Backend::Use::kProduct)), "") << info.name;
+  }
+}
+
 TEST(Cpu, ThreadCountChangesNoBit) {
   cpu::use_instruction_set(cpu::instruction_sets().front());
   std::vector<int32_t> tokens(300);

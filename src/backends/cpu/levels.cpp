@@ -27,6 +27,11 @@ Levels::Levels(const Coding& coding, std::span<const int8_t> codebook) {
   }
   const size_t num_entries = codebook.size() / coding.code_width;
   for (size_t i = 0; i < num_entries && nudged; ++i) patterns[num_entries + i] = patterns[i] | top_bit * 0x11111111U;
+  for (size_t i = 0; i < num_entries && !nudged; ++i) {
+    const uint32_t both = patterns[i] | patterns[i] >> (16 - fold_shift(coding));
+    folded[0].at(i) = both & 255;
+    folded[1].at(i) = both >> 8 & 255;
+  }
 }
 
 }  // namespace basalt::cpu

@@ -18,6 +18,9 @@ struct Levels {
   static constexpr int index_bits(const Coding& coding) { return coding.code_width == 8 ? 3 : 4; }
 
   alignas(64) std::array<uint32_t, 4096> patterns = {};
+  // For a signed grid, the two bytes of each pattern with its upper half folded into the gaps of its lower.
+  static constexpr int fold_shift(const Coding& coding) { return 16 / coding.code_width; }
+  alignas(64) std::array<std::array<uint8_t, 1024>, 2> folded = {};
   std::array<int8_t, 16> integers = {};
 };
 

@@ -48,7 +48,7 @@ HWY_INLINE void quantize_unit(const float* x, Segment& segment, int unit) {
   constexpr int kHalf = kUnitSize / 2;
   const auto scale = ActivationScale::of(largest_magnitude(x));
   segment.scales[unit] = scale.scale;
-  int8_t* values = &segment.values[size_t{kUnitSize} * unit];
+  int8_t* values = reinterpret_cast<int8_t*>(&segment.quads) + ptrdiff_t{kUnitSize} * unit;
   FourInts pairs =
       add_neighbours(quantize_half(x, scale.inverse, values), quantize_half(x + kHalf, scale.inverse, values + kHalf));
 

@@ -65,7 +65,7 @@ HWY_NOINLINE HWY_FLATTEN void expand_blocks(const Expansion work, ReadAhead& sha
     packed.next_block();
     HWY_UNROLL(1)
     for (int unit = 0; unit < kShape.units_per_block; ++unit, ++out) {
-      ahead.advance<Packed::kUnitBytes>();
+      ahead.advance<Packed::kUnitBytes, 2>();
       for (int v = 0; v < kTileVectors; ++v) {
         Floats factor = packed.d(v) * splat(kLift);
         Floats offset = factor;
@@ -97,7 +97,7 @@ HWY_NOINLINE HWY_FLATTEN void expand_floats(const Expansion work, ReadAhead& ahe
   const auto remainder = [](Floats x) HWY_ATTR { return x - (x & hn::BitCast(kF32, hn::Set(kU32, 0xFFFF0000))); };
   const Weight* columns = reinterpret_cast<const Weight*>(work.tile) + work.first * kTileRows;
   for (int unit = 0; unit < work.count / kUnitSize; ++unit) {
-    ahead.advance<sizeof(Weight) * kUnitSize * kTileRows>();
+    ahead.advance<sizeof(Weight) * kUnitSize * kTileRows, 2>();
     for (int line = 0; line < amx::kLines; ++line, columns += 2 * kTileRows) {
       for (int v = 0; v < kTileVectors; ++v) {
         const Floats even = load_floats(columns + v * kLanes);

@@ -46,6 +46,19 @@ HWY_INLINE hn::Vec<Tag> gather(Tag tag, const uint32_t* table, const Index* indi
   }
 }
 
+// table[256 * high + low] for each byte. Permutes of 128 bytes beat gathers up to tables of a thousand.
+template <int kBits>
+HWY_INLINE Bytes permute(const uint8_t* table, Bytes low, Bytes high) {
+  if constexpr (kBits == 7) {
+    return hn::TwoTablesLookupLanes(kU8, hn::Load(kU8, table), hn::Load(kU8, table + kLineBytes),
+                                    hn::IndicesFromVec(kU8, low & hn::Set(kU8, 127)));
+  } else {
+    return hn::IfThenElse(hn::TestBit(kBits > 8 ? high : low, hn::Set(kU8, 1 << (kBits - 1) % 8)),
+                          permute<kBits - 1>(table + (1 << (kBits - 1)), low, high),
+                          permute<kBits - 1>(table, low, high));
+  }
+}
+
 // Reads the layout of layout.h, one block after another.
 template <Coding kCoding>
 class PackedBlocks {
@@ -57,7 +70,7 @@ class PackedBlocks {
   HWY_INLINE PackedBlocks(const std::byte* first, const Levels* levels)
       : next_(reinterpret_cast<const uint8_t*>(first)) {
     if constexpr (kCoding.codes != Codes::kLinear) {
-      patterns_ = levels->patterns.data();
+      tables_ = levels;
       levels_ = hn::BitCast(kU8, hn::LoadDup128(kI8, levels->integers.data())) + hn::Set(kU8, kShape.bias);
     }
   }
@@ -69,7 +82,11 @@ class PackedBlocks {
   HWY_INLINE void next_block() {
     block_ = next_;
     next_ += kLayout.size;
-    if constexpr (kLayout.high_bits > 0) join_codes();
+    if constexpr (kPermutes) {
+      look_up_codes();
+    } else if constexpr (kLayout.high_bits > 0) {
+      join_codes();
+    }
   }
 
   HWY_INLINE Floats d(int v) const {
@@ -109,6 +126,7 @@ class PackedBlocks {
 
  private:
   static constexpr int kNumCodes = kShape.units_per_block * kCoding.codes_per_unit() * kTileRows;
+  static constexpr bool kPermutes = kTileVectors == 1 && kCoding.codes == Codes::kSignedGrid;
 
   HWY_INLINE Bytes line(int offset, ptrdiff_t index, int v) const {
     return hn::LoadU(kU8, block_ + offset + index * kLineBytes + v * kLanes * kQuadSize);
@@ -162,10 +180,34 @@ class PackedBlocks {
     }
   }
 
-  HWY_INLINE Bytes patterns(ptrdiff_t code, int v) const {
-    const ptrdiff_t first = code * kTileRows + v * kLanes;
-    if constexpr (kLayout.high_bits > 0) return hn::BitCast(kU8, gather(kU32, patterns_, &joined_codes_[first]));
-    return hn::BitCast(kU8, gather(kU32, patterns_, block_ + kLayout.codes + first));
+  // Where a vector is a whole line, it finds the folded patterns of 64 codes at once.
+  HWY_INLINE void look_up_codes() {
+    HWY_UNROLL(8)
+    for (int i = 0; i < kNumCodes / kLineBytes; ++i) {
+      Bytes high = hn::Zero(kU8);
+      if constexpr (kLayout.high_bits > 0) high = field<kLayout.high_bits>(kLayout.high_codes, i / 8, i % 8, 0);
+      for (int byte = 0; byte < 2; ++byte) {
+        folded_[i][byte] = permute<kCoding.code_bits>(tables_->folded[byte].data(), line(kLayout.codes, i, 0), high);
+      }
+    }
+  }
+
+  HWY_INLINE Bytes unfold(int unit, int code) const {
+    constexpr int kShift = Levels::fold_shift(kCoding);
+    const Words sources = (hn::Iota(kU32, 0) + hn::Set(kU32, code % kQuadSize * kTileRows)) * hn::Set(kU32, 0x01010101);
+    const auto& [first, second] = folded_[unit * kCoding.codes_per_unit() / kQuadSize + code / kQuadSize];
+    const Bytes twice = hn::TwoTablesLookupLanes(
+        kU8, first, second, hn::IndicesFromVec(kU8, hn::BitCast(kU8, sources + hn::Set(kU32, 0x40004000))));
+    const auto shifted = hn::BitCast(kU16, twice) >> hn::BitCast(kU16, hn::Set(kU32, kShift << 16));
+    return hn::BitCast(kU8, shifted) & hn::Set(kU8, kShift == 4 ? 0x0F : 0x33);
+  }
+
+  HWY_INLINE Bytes patterns(int unit, int code, int v) const {
+    if constexpr (kPermutes) return unfold(unit, code);
+    const uint32_t* table = tables_->patterns.data();
+    const ptrdiff_t first = ptrdiff_t{unit * kCoding.codes_per_unit() + code} * kTileRows + v * kLanes;
+    if constexpr (kLayout.high_bits > 0) return hn::BitCast(kU8, gather(kU32, table, &joined_codes_[first]));
+    return hn::BitCast(kU8, gather(kU32, table, block_ + kLayout.codes + first));
   }
 
   HWY_INLINE Bytes signs(int unit, int v) const {
@@ -182,11 +224,10 @@ class PackedBlocks {
   HWY_INLINE QuadPair grid_indices(int unit, int pair, int v) const {
     constexpr int kSign = Levels::index_bits(kCoding) - 1;
     if constexpr (kCoding.code_width == kQuadSize) {
-      const int code = unit * kQuadsPerUnit + 2 * pair;
-      return {patterns(code, v) | move_bits(signs(unit, v), 1, pair, kSign),
-              patterns(code + 1, v) | move_bits(signs(unit, v), 1, pair + 4, kSign)};
+      return {patterns(unit, 2 * pair, v) | move_bits(signs(unit, v), 1, pair, kSign),
+              patterns(unit, 2 * pair + 1, v) | move_bits(signs(unit, v), 1, pair + 4, kSign)};
     } else {
-      Bytes both = patterns(unit * kCoding.codes_per_unit() + pair, v);
+      Bytes both = patterns(unit, pair, v);
       if (kCoding.codes == Codes::kSignedGrid) both |= move_bits(signs(unit, v), 0x11, pair, kSign);
       return {move_bits(both, 15, 0, 0), move_bits(both, 15, 4, 0)};
     }
@@ -194,9 +235,10 @@ class PackedBlocks {
 
   const uint8_t* next_;
   const uint8_t* block_ = nullptr;
-  const uint32_t* patterns_ = nullptr;
+  const Levels* tables_ = nullptr;
   Bytes levels_;
-  alignas(kLineBytes) std::array<uint16_t, (kLayout.high_bits > 0 ? kNumCodes : 0)> joined_codes_;
+  alignas(kLineBytes) std::array<uint16_t, (kLayout.high_bits > 0 && !kPermutes ? kNumCodes : 0)> joined_codes_;
+  Registers<Bytes, kPermutes ? kNumCodes / kLineBytes : 0, 2> folded_;
 };
 
 // A segment of a tile with every field ready to multiply. It stays in the first-level cache.

@@ -22,6 +22,10 @@ namespace basalt::cpu::HWY_NAMESPACE {
 
 using SignedBytes = hn::Vec<hn::ScalableTag<int8_t>>;
 
+HWY_INLINE SignedBytes repeat(const QuadValues& quad) {
+  return hn::BitCast(kI8, hn::Set(kI32, std::bit_cast<int32_t>(quad)));
+}
+
 // AVX2 multiplies pairs of bytes into 16 bits; the others, quads into 32. Only x86 needs one operand to be unsigned.
 inline constexpr bool kMultipliesPairs = HWY_TARGET == HWY_AVX2;
 inline constexpr bool kMultipliesSigned = !HWY_ARCH_X86;
@@ -68,9 +72,13 @@ struct QuadDot {
   static HWY_INLINE Scale scale_of(Ints scale) { return hn::ConvertTo(kF32, scale); }
   static HWY_INLINE Chain start(const Segment& /*x*/, ptrdiff_t /*unit*/, int /*part*/) { return hn::Zero(kI32); }
 
-  static HWY_INLINE void add(Column<Chain>& chains, const Column<Bytes>& weights, SignedBytes values) {
+  static HWY_INLINE void add(Column<Chain>& chains, const Column<Bytes>& weights, const QuadValues& quad) {
+    const SignedBytes values = repeat(quad);
     for (int v = 0; v < kTileVectors; ++v) {
-      if constexpr (kMultipliesSigned) {
+      if constexpr (kTileVectors == 1) {
+        // Compilers do not let the instruction repeat the quad itself, which is a sixth faster.
+        asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(chains[v].raw) : "v"(weights[v].raw), "m"(quad));
+      } else if constexpr (kMultipliesSigned) {
         chains[v] = hn::SumOfMulQuadAccumulate(kI32, hn::BitCast(kI8, weights[v]), values, chains[v]);
       } else {
         chains[v] = hn::SumOfMulQuadAccumulate(kI32, weights[v], values, chains[v]);
@@ -134,7 +142,8 @@ struct PairDot {
   }
 
   template <class Quad>
-  static HWY_INLINE void add(Column<Chain>& chains, const Column<Quad>& weights, SignedBytes values) {
+  static HWY_INLINE void add(Column<Chain>& chains, const Column<Quad>& weights, const QuadValues& quad) {
+    const SignedBytes values = repeat(quad);
     Column<Shorts> products{};
     for (int v = 0; v < kTileVectors; ++v) products[v] = in_order(multiply(weights[v], values));
     for (int v = 0; v < kTileVectors; ++v) chains[v] = in_order(chains[v] + products[v]);

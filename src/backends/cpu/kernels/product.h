@@ -14,9 +14,11 @@ namespace basalt::cpu {
 
 inline constexpr int kUnitsPerSegment = kSegmentSize / kUnitSize;
 
+using QuadValues = std::array<int8_t, kQuadSize>;
+
 // A segment of one token's quantized activations, with the sums that undo a bias or multiply a min.
 struct alignas(64) Segment {
-  std::array<int8_t, kSegmentSize> values;
+  std::array<QuadValues, kSegmentSize / kQuadSize> quads;
   std::array<float, kUnitsPerSegment> scales;
   // Of each unit, then of each half.
   std::array<float, size_t{3} * kUnitsPerSegment> sums;

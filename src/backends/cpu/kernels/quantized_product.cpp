@@ -1,5 +1,3 @@
-#include <cstring>
-
 #include "backends/cpu/kernels/product.h"
 #include "formats/list.h"
 
@@ -42,10 +40,8 @@ HWY_INLINE void add_unit(const Blocks& weights, int unit, const Segment* x, ptrd
     }
     HWY_UNROLL(8)
     for (int t = 0; t < kTokens; ++t) {
-      int32_t word = 0;
-      std::memcpy(&word, &x[t].values[kUnitSize * x_unit + kQuadSize * quad], sizeof word);
       if (quad % kShape.chain == 0) chains[t].fill(UnitDot::start(x[t], x_unit, part));
-      UnitDot::add(chains[t], quads, hn::BitCast(kI8, hn::Set(kI32, word)));
+      UnitDot::add(chains[t], quads, x[t].quads[kQuadsPerUnit * x_unit + quad]);
       for (int v = 0; v < kTileVectors && (quad + 1) % kShape.chain == 0; ++v) {
         const auto scale = weights.scale(unit, quad * kShape.scales_per_unit / kQuadsPerUnit, v);
         totals[t][v] = UnitDot::finish(chains[t][v], scale, totals[t][v], x[t], x_unit, part);

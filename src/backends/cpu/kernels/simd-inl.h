@@ -126,7 +126,7 @@ HWY_INLINE Floats silu(Floats x) { return x / (splat(1) + exponential(hn::Neg(x)
 // How far ahead of a single stream of reads to prefetch. The processor's own prefetcher stops at every page.
 inline constexpr int kPrefetchBytes = 4096;
 
-// Into the first-level cache; or the second, which on Intel's cores has room for more misses.
+// Into the cache of this level.
 template <int kLevel = 1>
 HWY_INLINE void prefetch(const void* memory, ptrdiff_t offset, int size_bytes) {
   HWY_UNROLL(16)
@@ -144,9 +144,9 @@ class ReadAhead {
   HWY_INLINE ReadAhead(const std::byte* first, int num_runs, ptrdiff_t run_bytes)
       : next_(first), run_bytes_(run_bytes), num_runs_(num_runs) {}
 
-  template <int kBytes>
+  template <int kBytes, int kLevel = 1>
   HWY_INLINE void advance() {
-    prefetch<2>(next_, turn_ * run_bytes_, kBytes);
+    prefetch<kLevel>(next_, turn_ * run_bytes_, kBytes);
     if (++turn_ < num_runs_) return;
     turn_ = 0;
     next_ += kBytes;
