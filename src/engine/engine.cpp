@@ -26,6 +26,7 @@ struct Placement {
   std::unique_ptr<Backend> backend;
   SequenceLimits limits;
   std::unique_ptr<const model::Checkpoint> trimmed;  // The model without its MTP layer, if that is left out.
+  Backend::Use experts;
 };
 
 void notify(const LoadOptions& options, std::string_view line) {
@@ -37,19 +38,27 @@ Placement place_on(Device device, const model::Checkpoint& checkpoint, const Loa
                                      : device == Device::kCpu ? make_cpu_backend(options.num_threads)
                                                               : make_reference_backend();
   const SequenceLimits wanted{options.context, device == Device::kCuda ? kGpuChunk : kCpuChunk, options.cache_type};
-  const auto fit = [&](std::unique_ptr<const model::Checkpoint> trimmed) {
-    const SequenceLimits limits = plan_memory(trimmed ? *trimmed : checkpoint, *backend, wanted);
-    return Placement{device, std::move(backend), limits, std::move(trimmed)};
+  std::unique_ptr<const model::Checkpoint> trimmed;
+  const auto fit = [&](Backend::Use experts) {
+    const SequenceLimits limits = plan_memory(trimmed ? *trimmed : checkpoint, *backend, wanted, experts);
+    return Placement{device, std::move(backend), limits, std::move(trimmed), experts};
   };
-  if (!checkpoint.geometry().draft) return fit(nullptr);
-  if (options.draft_layer) {
+  if (checkpoint.geometry().draft) {
     try {
-      return fit(nullptr);
+      if (options.draft_layer) return fit(Backend::Use::kProduct);
     } catch (const Error& error) {
       notify(options, str("leaving out the MTP layer: {}", error.what()));
     }
+    trimmed = std::make_unique<model::Checkpoint>(checkpoint.without_draft_layer());
   }
-  return fit(std::make_unique<model::Checkpoint>(checkpoint.without_draft_layer()));
+  try {
+    return fit(Backend::Use::kProduct);
+  } catch (const Error& error) {
+    if (device != Device::kCpu || checkpoint.geometry().num_experts == 0) throw;
+    Placement placement = fit(Backend::Use::kMapped);
+    notify(options, str("reading the experts from the file, which is slower: {}", error.what()));
+    return placement;
+  }
 }
 
 Placement place(const model::Checkpoint& checkpoint, const LoadOptions& options) {
@@ -92,7 +101,7 @@ struct Engine::Parts {
       : model(std::move(source)),
         placement(std::move(where)),
         checkpoint(placement.trimmed ? *placement.trimmed : model.parts_->checkpoint),
-        weights(checkpoint, *placement.backend, options.on_progress),
+        weights(checkpoint, *placement.backend, options.on_progress, placement.experts),
         pool_memory(*placement.backend),
         pool(checkpoint.geometry(), placement.limits.context, placement.limits.cache_type, *placement.backend,
              pool_memory),

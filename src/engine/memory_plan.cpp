@@ -34,10 +34,11 @@ int default_context(const model::Geometry& geometry) {
   return std::min(geometry.trained_context, kLargestDefaultContext);
 }
 
-SequenceLimits plan_memory(const model::Checkpoint& checkpoint, const Backend& backend, SequenceLimits wanted) {
+SequenceLimits plan_memory(const model::Checkpoint& checkpoint, const Backend& backend, SequenceLimits wanted,
+                           Backend::Use experts) {
   const model::Geometry& geometry = checkpoint.geometry();
   const size_t free_bytes = backend.available_bytes();
-  const size_t weight_bytes = model::LoadedWeights::size_bytes(checkpoint, backend);
+  const size_t weight_bytes = model::LoadedWeights::size_bytes(checkpoint, backend, experts);
   const auto needed_bytes = [&](SequenceLimits limits) {
     return weight_bytes + Sequence::size_bytes(geometry, backend, limits) + scratch_bytes(geometry, limits.chunk);
   };

@@ -18,16 +18,19 @@ struct Plan {
 };
 
 // Every token reads the dense matrices, so they get whatever room is left.
-Plan plan_weights(const Checkpoint& checkpoint, const Backend& backend) {
+Plan plan_weights(const Checkpoint& checkpoint, const Backend& backend, Use experts) {
   Plan plan;
   size_t file_bytes = 0;
   for (const auto& [name, tensor] : checkpoint.tensors()) {
     if (tensor.role == Role::kHost) continue;
-    file_bytes += tensor.view.size_bytes();
+    const Use use = tensor.role == Role::kEmbedding ? Use::kLookup
+                    : tensor.role == Role::kExperts ? experts
+                                                    : Use::kProduct;
+    if (use != Use::kMapped) file_bytes += tensor.view.size_bytes();
     if (tensor.role == Role::kFloats) {
       plan.size_bytes += tensor.view.columns * tensor.view.rows * sizeof(float);
     } else {
-      const Use use = plan.uses[name] = tensor.role == Role::kEmbedding ? Use::kLookup : Use::kProduct;
+      plan.uses[name] = use;
       plan.size_bytes += backend.matrix_bytes(tensor.view, use);
     }
   }
@@ -61,11 +64,11 @@ std::vector<std::byte> gather(const StoredTensor& tensor) {
 
 }  // namespace
 
-LoadedWeights::LoadedWeights(const Checkpoint& checkpoint, Backend& backend, Progress on_progress)
+LoadedWeights::LoadedWeights(const Checkpoint& checkpoint, Backend& backend, Progress on_progress, Use experts)
     : checkpoint_(checkpoint),
       backend_(backend),
       on_progress_(std::move(on_progress)),
-      uses_(plan_weights(checkpoint, backend).uses),
+      uses_(plan_weights(checkpoint, backend, experts).uses),
       allocator_(backend) {
   for (const auto& [name, tensor] : checkpoint.tensors()) {
     if (tensor.role != Role::kHost) total_bytes_ += tensor.view.size_bytes();
@@ -76,19 +79,21 @@ LoadedWeights::LoadedWeights(const Checkpoint& checkpoint, Backend& backend, Pro
   for (const gguf::Tensor& tensor : checkpoint.file().tensors()) checkpoint.file().release_pages(tensor.view);
 }
 
-size_t LoadedWeights::size_bytes(const Checkpoint& checkpoint, const Backend& backend) {
-  return plan_weights(checkpoint, backend).size_bytes;
+size_t LoadedWeights::size_bytes(const Checkpoint& checkpoint, const Backend& backend, Use experts) {
+  return plan_weights(checkpoint, backend, experts).size_bytes;
 }
 
 const Matrix* LoadedWeights::matrix(const TensorSpec& spec) {
   const StoredTensor& tensor = checkpoint_.tensors().at(spec.name);
   TensorView view = tensor.view;
   std::vector<std::byte> gathered;
-  if (view.count > 1 && tensor.stride_rows != view.rows) {
+  const Use use = uses_.at(spec.name);
+  if (view.count > 1 && tensor.stride_rows != view.rows && use != Use::kMapped) {
     gathered = gather(tensor);
     view.data = gathered.data();
   }
-  const Matrix& loaded = matrices_.emplace_back(backend_.load(view, uses_.at(spec.name)));
+  Matrix& loaded = matrices_.emplace_back(backend_.load(view, use));
+  if (use == Use::kMapped) loaded.stride_rows = tensor.stride_rows;
   // Only Embed reads the source of a packed matrix, and it reads no experts.
   if (!gathered.empty() && !loaded.packed) gathered_.push_back(std::move(gathered));
   finish(tensor);

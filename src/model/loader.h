@@ -15,13 +15,14 @@ class LoadedWeights : TensorSource {
  public:
   using Progress = std::function<void(size_t loaded_bytes, size_t total_bytes)>;
 
-  // `on_progress` may be empty.
-  LoadedWeights(const Checkpoint& checkpoint, Backend& backend, Progress on_progress);
+  // `on_progress` may be empty. `experts` is kProduct or kMapped.
+  LoadedWeights(const Checkpoint& checkpoint, Backend& backend, Progress on_progress,
+                Backend::Use experts = Backend::Use::kProduct);
   LoadedWeights(const LoadedWeights&) = delete;
   LoadedWeights& operator=(const LoadedWeights&) = delete;
 
   // What they will take of the back end's memory.
-  static size_t size_bytes(const Checkpoint& checkpoint, const Backend& backend);
+  static size_t size_bytes(const Checkpoint& checkpoint, const Backend& backend, Backend::Use experts);
 
   const Weights& weights() const { return weights_; }
 

@@ -5,11 +5,13 @@
 #include <filesystem>
 #include <fstream>
 
+#include "backends/backends.h"
 #include "backends/host/host_backend.h"
 #include "base/fail.h"
 #include "engine/memory_plan.h"
 #include "engine/support.h"
 #include "gguf/writer.h"
+#include "model/loader.h"
 
 namespace basalt::test {
 namespace {
@@ -107,6 +109,28 @@ TEST(Files, MergedTensorsGiveTheSameLogits) {
   merge(edited, 1, "ssm_beta_alpha", {"ssm_beta", "ssm_alpha"});
   merge(edited, 1, "ffn_gate_up_exps", {"ffn_gate_exps", "ffn_up_exps"});
   EXPECT_EQ(outcome_of(edited.open()).logits, expected);
+}
+
+TEST(Files, MergedExpertsGiveTheSameLogitsFromTheMappedFile) {
+  EditedModel edited("qwen35moe");
+  merge(edited, 1, "ffn_gate_up_exps", {"ffn_gate_exps", "ffn_up_exps"});
+  const model::Checkpoint checkpoint(edited.file());
+  const auto backend = make_cpu_backend(2);
+  const Tokens tokens = golden_tokens("qwen35moe", 8);
+  const auto logits = [&](Backend::Use experts) {
+    const model::LoadedWeights weights(checkpoint, *backend, {}, experts);
+    model::Allocator allocator(*backend);
+    model::PagePool pool(checkpoint.geometry(), 256, Type::kF16, *backend, allocator);
+    Sequence sequence(checkpoint, weights.weights(), *backend, pool, {256, 256});
+    std::vector<float> rows(tokens.size() * checkpoint.geometry().vocabulary_size);
+    sequence.read(tokens, Phase::kDecode);
+    sequence.compute_logits(0, static_cast<int>(tokens.size()));
+    sequence.copy_logits(rows);
+    return rows;
+  };
+  EXPECT_EQ(logits(Backend::Use::kMapped), logits(Backend::Use::kProduct));
+  EXPECT_LT(model::LoadedWeights::size_bytes(checkpoint, *backend, Backend::Use::kMapped),
+            model::LoadedWeights::size_bytes(checkpoint, *backend, Backend::Use::kProduct));
 }
 
 TEST(Files, WhatIsWrongOrUnsupportedIsNamed) {
