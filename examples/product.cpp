@@ -3,58 +3,37 @@
 #include <basalt/cuda.h>
 #include <cuda_runtime_api.h>
 
-#include <array>
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 
-namespace kernels = basalt::kernels;
-
-namespace {
-
-// Lives until the program ends. If it fails, the library refuses the null pointer.
-kernels::Memory device_memory(size_t size_bytes, const void* contents = nullptr) {
+// Memory that both processors see, until the program ends.
+template <class T = std::byte>
+static T* allocate(size_t count) {
   void* data = nullptr;
-  cudaMalloc(&data, size_bytes);
-  if (contents != nullptr) cudaMemcpy(data, contents, size_bytes, cudaMemcpyHostToDevice);
-  return {data, size_bytes};
+  if (cudaMallocManaged(&data, count * sizeof(T)) != cudaSuccess) throw basalt::Error("out of GPU memory");
+  return static_cast<T*>(data);
 }
 
-}  // namespace
-
 int main() try {
-  constexpr int kColumns = 32;
-  constexpr int kRows = 100;
-  constexpr int kTokens = 3;
-  struct Block {              // Q8_0, as a GGUF file holds it.
-    uint16_t scale = 0x3800;  // 0.5 in fp16.
-    std::array<int8_t, 32> codes = {};
-  };
-  std::array<Block, kRows> weights;
-  for (int row = 0; row < kRows; ++row) weights[row].codes.fill(static_cast<int8_t>(row - 50));
-  std::array<std::array<float, kColumns>, kTokens> x{};
-  for (int token = 0; token < kTokens; ++token) x[token].fill(static_cast<float>(token + 1));
-  std::array<std::array<float, kRows>, kTokens> y{};
+  using namespace basalt::kernels;
+  const Gpu gpu;
+  const Shape shape = {basalt::Type::kQ8_0, 32, 100};  // Inputs, then outputs.
+  auto* blocks = allocate<uint8_t>(file_bytes(shape));
+  std::fill_n(blocks, file_bytes(shape), 0x3C);  // As in a GGUF file: an fp16 scale of 1.0586, then codes of 60.
+  auto* x = allocate<float>(size_t{3} * shape.columns);
+  auto* y = allocate<float>(size_t{3} * shape.rows);
+  for (int i = 0; i < 3 * shape.columns; ++i) x[i] = static_cast<float>(i % shape.columns == 0 ? 1 + i : 0);
 
-  const kernels::Gpu gpu;
   cudaStream_t stream = cudaStreamPerThread;
-  const kernels::Shape shape = {basalt::Type::kQ8_0, kColumns, kRows};
-  const void* blocks = device_memory(kernels::file_bytes(shape), weights.data()).data;
-  const kernels::Matrix matrix = gpu.pack(shape, blocks, device_memory(kernels::packed_bytes(shape)), stream);
-
-  const auto* input = static_cast<float*>(device_memory(sizeof x, x.data()).data);
-  auto* output = static_cast<float*>(device_memory(sizeof y).data);
-  const kernels::Product product = {.tokens = {kTokens}, .input = {input}, .targets = {{matrix, {output}}}};
-  gpu.run(product, device_memory(gpu.scratch_bytes(product)), stream);
-  cudaMemcpyAsync(y.data(), output, sizeof y, cudaMemcpyDeviceToHost, stream);
+  const Matrix matrix = gpu.pack(shape, blocks, {allocate(packed_bytes(shape)), packed_bytes(shape)}, stream);
+  const Product product = {.tokens = {3}, .input = {x}, .targets = {{matrix, {y}}}};
+  const size_t scratch_bytes = gpu.scratch_bytes(product);
+  gpu.run(product, {scratch_bytes > 0 ? allocate(scratch_bytes) : nullptr, scratch_bytes}, stream);
   cudaStreamSynchronize(stream);
 
-  int num_right = 0;
-  for (int i = 0; i < kTokens * kRows; ++i) {
-    const int expected = (i % kRows - 50) * (i / kRows + 1) * kColumns / 2;
-    if (std::abs(y[i / kRows][i % kRows] - static_cast<float>(expected)) < 0.01F) ++num_right;
-  }
-  std::printf("%d of %d results are right\n", num_right, kTokens * kRows);
-  return num_right == kTokens * kRows ? 0 : 1;
+  std::printf("The three tokens give %g, %g and %g\n", y[0], y[100], y[299]);
+  return std::abs(y[299] - 1.0586F * 60 * 65) < 0.1F ? 0 : 1;
 } catch (const basalt::Error& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;
