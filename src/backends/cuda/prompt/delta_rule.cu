@@ -8,8 +8,11 @@
 // One kernel finds Q, K, V, T and P for all chunks at once. The other walks through them, a block to a value head. It
 // works on the transposes, so that a warp keeps 16 columns of S as float32 sums and needs nothing from its neighbours.
 
+#include <algorithm>
+
 #include "backends/cuda/delta_rule.cuh"
 #include "backends/cuda/fragments.cuh"
+#include "backends/cuda/prompt/fill.cuh"
 
 namespace basalt::cuda::prompt {
 namespace {
@@ -44,6 +47,8 @@ struct Chunks {
   DeltaRule op;
   int num_tokens;
   int num_chunks;
+  int num_stages;
+  bool bulk;
   KeyChunk<kWidth>* keys;      // [key head][chunk]
   ValueChunk<kWidth>* values;  // [value head][chunk]
   float* largest;              // [value head][chunk][kWidth], of the values' magnitudes.
@@ -188,11 +193,16 @@ struct Stage {
   ValueChunk<kWidth> values;
 };
 
-template <class T>
-BASALT_DEVICE void fetch(T& to, const T& from) {
-  for (int i = threadIdx.x; i < sizeof(T) / 16; i += blockDim.x)
-    copy_16_async(&at<uint4>(&to) + i, &at<uint4>(&from) + i);
-}
+constexpr int kMaxStages = 4;
+constexpr int kFinishers = 4 * kWarpSize;
+
+// With room for fewer stages, the last are absent.
+template <int kWidth>
+struct WalkShared {
+  Barrier full[kMaxStages];
+  Barrier advanced[kMaxStages];
+  Stage<kWidth> stages[kMaxStages];
+};
 
 // Advances a warp's columns of the state over a chunk, and replaces its values with its outputs. The lane's two
 // columns, and all that is linear in them, are held times `scales`, powers of two that keep them in fp16's range.
@@ -232,31 +242,11 @@ BASALT_DEVICE void advance(float (&state)[kWidth / 8][4], Stage<kWidth>& stage, 
                [&](float x, int row, int token) { value(row, token) = x * (row < 8 ? factors.x : factors.y); });
 }
 
+// The warps that hold the state wait for nothing but their operands.
 template <int kWidth>
-__global__ void __launch_bounds__(2 * kWidth) walk_kernel(const __grid_constant__ Chunks<kWidth> job) {
-  auto* stages = &at<Stage<kWidth>>(dynamic_shared());
-  take_turn();
+BASALT_DEVICE void carry_state(const Chunks<kWidth>& job, WalkShared<kWidth>& shared) {
   const DeltaRule& op = job.op;
   const size_t head = blockIdx.x;
-  const auto request = [&](int chunk) {
-    if (chunk < job.num_chunks) {
-      fetch(stages[chunk % 2].keys, job.keys[head % op.num_key_heads * job.num_chunks + chunk]);
-      fetch(stages[chunk % 2].values, job.values[head * job.num_chunks + chunk]);
-    }
-    commit_copies();
-  };
-  request(0);
-  request(1);
-
-  for (int index = threadIdx.x; index < 3 * kWidth; index += blockDim.x) {
-    Convolution convolution;
-    convolution.load(op, head, index);
-    for (size_t token = max(0, job.num_tokens - kMaxHistory); token < job.num_tokens; ++token) {
-      convolution.next(op.qkv[token * op.num_channels() + channel_of(op, head, index)]);
-    }
-    convolution.store(op, head, index);
-  }
-
   float* matrix = op.state + (head * kWidth + warp_index() * 16) * kWidth;
   float state[kWidth / 8][4];
   float2 largest = {};
@@ -276,46 +266,102 @@ __global__ void __launch_bounds__(2 * kWidth) walk_kernel(const __grid_constant_
   const float2 scales = {scale_for(largest.x), scale_for(largest.y)};
   for_each_sum(state, [&](float& x, int row, int) { x *= row < 8 ? scales.x : scales.y; });
 
-  // For the gated norm, a thread has four values of every eighth token.
-  constexpr int kLanes = kWidth / 4;
-  const int column = threadIdx.x % kLanes * 4;
-  const float4 gain = at<float4>(op.norm.gain + column);
   for (int chunk = 0; chunk < job.num_chunks; ++chunk) {
-    const auto token = [&](int i) { return chunk * kChunk + i * 8 + static_cast<int>(threadIdx.x) / kLanes; };
-    const auto place = [&](int i) {
-      return (static_cast<size_t>(token(i)) * op.num_value_heads + head) * kWidth + column;
-    };
-    float4 z[kChunk / 8];
-#pragma unroll
-    for (int i = 0; i < kChunk / 8; ++i) z[i] = token(i) < job.num_tokens ? at<float4>(op.z + place(i)) : float4{};
-
-    await_copies<1>();
-    __syncthreads();
-    advance(state, stages[chunk % 2], scales);
-    __syncthreads();
-    float4 outputs[kChunk / 8];
-#pragma unroll
-    for (int i = 0; i < kChunk / 8; ++i)
-      outputs[i] = at<float4>(&stages[chunk % 2].values.values[token(i) % kChunk][column]);
-    __syncthreads();
-    request(chunk + 2);
-
-#pragma unroll
-    for (int i = 0; i < kChunk / 8; ++i) {
-      const float4 o = outputs[i];
-      const float factor = inverse_rms(reduce_lanes<kLanes>(dot(o, o), Sum{}), kWidth, op.norm.epsilon);
-      const auto gated = [&](float x, float gain_of_x, float z_of_x) {
-        return x * factor * gain_of_x * output_gate(op, z_of_x);
-      };
-      if (token(i) < job.num_tokens) {
-        at<float4>(op.out + place(i)) = {gated(o.x, gain.x, z[i].x), gated(o.y, gain.y, z[i].y),
-                                         gated(o.z, gain.z, z[i].z), gated(o.w, gain.w, z[i].w)};
-      }
-    }
+    const int stage = chunk % job.num_stages;
+    shared.full[stage].wait(chunk / job.num_stages % 2);
+    advance(state, shared.stages[stage], scales);
+    fence_bulk_copies();
+    shared.advanced[stage].arrive();
   }
   for_each_sum(state, [&](float x, int row, int key) {
     matrix[row * kWidth + key] = __fdividef(x, row < 8 ? scales.x : scales.y);
   });
+}
+
+// The other warps fetch the chunks, apply the gated norm to their outputs, and bring the convolution's history up to
+// date.
+template <int kWidth>
+BASALT_DEVICE void finish_chunks(const Chunks<kWidth>& job, WalkShared<kWidth>& shared) {
+  const DeltaRule& op = job.op;
+  const size_t head = blockIdx.x;
+  const int thread = threadIdx.x - 2 * kWidth;
+  const auto request = [&](int chunk) {
+    if (chunk >= job.num_chunks || uniform_warp_index() != kWidth / 16) return;
+    Stage<kWidth>& stage = shared.stages[chunk % job.num_stages];
+    Fill fill(shared.full[chunk % job.num_stages], job.bulk);
+    fill.copy(&stage.keys, &job.keys[head % op.num_key_heads * job.num_chunks + chunk], sizeof stage.keys);
+    fill.copy(&stage.values, &job.values[head * job.num_chunks + chunk], sizeof stage.values, true);
+    fill.finish();
+  };
+  for (int chunk = 0; chunk < job.num_stages; ++chunk) request(chunk);
+
+  // A thread has four values of each of its tokens.
+  constexpr int kLanes = kWidth / 4;
+  constexpr int kTokens = kChunk * kLanes / kFinishers;
+  const int column = thread % kLanes * 4;
+  const auto token_of = [&](int chunk, int i) { return chunk * kChunk + (i * kFinishers + thread) / kLanes; };
+  const auto place = [&](int token) {
+    return (static_cast<size_t>(token) * op.num_value_heads + head) * kWidth + column;
+  };
+  const auto load_z = [&](int chunk, int i) {
+    return at<float4>(op.z + place(min(token_of(chunk, i), job.num_tokens - 1)));
+  };
+  const float4 gain = at<float4>(op.norm.gain + column);
+  float4 z[kTokens];
+#pragma unroll
+  for (int i = 0; i < kTokens; ++i) z[i] = load_z(0, i);
+
+  for (int index = thread; index < 3 * kWidth; index += kFinishers) {
+    Convolution convolution;
+    convolution.load(op, head, index);
+    for (size_t token = max(0, job.num_tokens - kMaxHistory); token < job.num_tokens; ++token) {
+      convolution.next(op.qkv[token * op.num_channels() + channel_of(op, head, index)]);
+    }
+    convolution.store(op, head, index);
+  }
+
+  for (int chunk = 0; chunk < job.num_chunks; ++chunk) {
+    const int stage = chunk % job.num_stages;
+    float4 gates[kTokens];
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i)
+      gates[i] = map([&](float z_of_x, float gain_of_x) { return gain_of_x * output_gate(op, z_of_x); }, z[i], gain);
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) z[i] = load_z(chunk + 1, i);
+
+    shared.advanced[stage].wait(chunk / job.num_stages % 2);
+    float4 outputs[kTokens];
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i)
+      outputs[i] = at<float4>(&shared.stages[stage].values.values[token_of(0, i)][column]);
+    NamedBarrier{1, kFinishers}.sync();
+    request(chunk + job.num_stages);
+
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) {
+      const float4 o = outputs[i];
+      const float factor = inverse_rms(reduce_lanes<kLanes>(dot(o, o), Sum{}), kWidth, op.norm.epsilon);
+      outputs[i] = map([&](float x, float gate) { return x * factor * gate; }, o, gates[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) {
+      if (token_of(chunk, i) < job.num_tokens) at<float4>(op.out + place(token_of(chunk, i))) = outputs[i];
+    }
+  }
+}
+
+template <int kWidth>
+__global__ void __launch_bounds__(2 * kWidth + kFinishers) walk_kernel(const __grid_constant__ Chunks<kWidth> job) {
+  auto& shared = at<WalkShared<kWidth>>(dynamic_shared());
+  if (threadIdx.x < kMaxStages) {
+    shared.full[threadIdx.x].init_for_copies(job.bulk);
+    shared.advanced[threadIdx.x].init(2 * kWidth);
+    fence_bulk_copies();
+  }
+  __syncthreads();
+  take_turn();
+  if (uniform_warp_index() < kWidth / 16) return carry_state(job, shared);
+  finish_chunks(job, shared);
 }
 
 }  // namespace
@@ -325,15 +371,22 @@ void delta_rule(Queue& queue, int num_tokens, const DeltaRule& op) {
     constexpr int kWidth = width();
     const int num_chunks = ceil_div(num_tokens, kChunk);
     const size_t value_chunks = static_cast<size_t>(op.num_value_heads) * num_chunks;
+    constexpr int kStageBytes = sizeof(Stage<kWidth>);
+    constexpr int kBarrierBytes = offsetof(WalkShared<kWidth>, stages);
+    const int num_stages =
+        std::min(kMaxStages, (queue.device().shared_bytes_per_block() - kBarrierBytes) / kStageBytes);
     const Chunks<kWidth> job{op,
                              num_tokens,
                              num_chunks,
+                             num_stages,
+                             queue.device().modern(),
                              queue.scratch<KeyChunk<kWidth>>(static_cast<size_t>(op.num_key_heads) * num_chunks),
                              queue.scratch<ValueChunk<kWidth>>(value_chunks),
                              queue.scratch<float>(value_chunks * kWidth)};
     queue.launch(prepare_kernel<kWidth>,
                  {dim3(op.num_key_heads, num_chunks), kPrepareWarps * kWarpSize, sizeof(PrepareShared<kWidth>)}, job);
-    queue.launch(walk_kernel<kWidth>, {op.num_value_heads, 2 * kWidth, 2 * sizeof(Stage<kWidth>)}, job);
+    queue.launch(walk_kernel<kWidth>,
+                 {op.num_value_heads, 2 * kWidth + kFinishers, kBarrierBytes + num_stages * kStageBytes}, job);
   });
 }
 
