@@ -164,6 +164,7 @@ TEST_P(Parity, ProjectMixedFormats) {
   }
   check({"quantized", 70, kPeriod, 0, true},
         project(2560, {{kQ4_K, 130, Into::kStreams}, {kIQ3_S, 48, Into::kAdd}, {kQ8_0, 1}, {kQ2_0, 64}}));
+  check({"long rows", 70, kPeriod}, project(4352, {{kQ5_K, 37, Into::kStreams}, {kQ4_0, 20, Into::kAdd}, {kF16, 522}}));
   check({"floats with norm", 70, kPeriod}, project(2560, {{kF32, 512}, {kBF16, 1}, {kF16, 48, Into::kAdd}}, true));
 }
 
@@ -323,6 +324,10 @@ TEST_P(Parity, FeedForwardMixedFormats) {
   check(six.as_case("six formats", 70), six);
   const Layer floats = {.experts = {kQ4_K, kF16, 96}, .shared = {kBF16, kQ8_0, 64, kQ8_0}};
   check(floats.as_case("floats among them", 70), floats);
+  for (const int num_tokens : {70, 600}) {
+    const Layer alike = {.experts = {kIQ2_S, kQ2_0, 192}, .shared = {kQ6_K, kQ8_0, 192, kIQ1_M}, .shared_gate = true};
+    check(alike.as_case("a shared expert of the same width", num_tokens), alike);
+  }
 }
 
 // With an identity for `down` and one route, the output shows each intermediate value on its own.

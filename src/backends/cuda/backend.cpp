@@ -25,8 +25,9 @@ std::vector<Knob> knobs_of(Tuning& tuning) {
       {"fused_input_size", Phase::kDecode, {0, 8192, 32768}, &tuning.fused_input_size},
       {"item_segments", Phase::kDecode, {0, 1, 2, 5}, &tuning.item_segments},
       {"prefetch_kib", Phase::kDecode, {8, 16, 128}, &tuning.prefetch_kib},
-      {"prompt_tokens", Phase::kPrompt, {0, 128, 192}, &tuning.prompt_tokens},
-      {"prompt_warps", Phase::kPrompt, {0, 8, 12, 16}, &tuning.prompt_warps},
+      {"prompt_tokens", Phase::kPrompt, {0, 32, 128, 256}, &tuning.prompt_tokens},
+      {"prompt_warps", Phase::kPrompt, {0, 16, 8}, &tuning.prompt_warps},
+      {"prompt_cluster", Phase::kPrompt, {0, 1, 2}, &tuning.prompt_cluster},
   };
 }
 

@@ -284,24 +284,6 @@ struct Copy {
   int size_bytes;
   Barrier* done;
 
-  // Counts as done without copying.
-  BASALT_DEVICE void skip(bool bulk) const {
-    for (int i = 0; i < (bulk ? 1 : kWarpSize + 1); ++i) done->arrive();
-  }
-
-  // For a cluster of two blocks that want the same copy: a lane of each fetches one half for both.
-  BASALT_DEVICE void start_half(int rank) const {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    const int half = size_bytes / 2;
-    asm volatile(
-        "mbarrier.arrive.expect_tx.shared.b64 _, [%3], %4;"
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], "
-        "%5;" ::"r"(shared_address(to + rank * half)),
-        "l"(from + rank * half), "r"(half), "r"(shared_address(done)), "r"(size_bytes), "h"(uint16_t{3})
-        : "memory");
-#endif
-  }
-
   // The whole warp calls this, and the copies of the lanes that have one start. Data that is `read_once` is the first
   // to leave the L2 cache.
   BASALT_DEVICE void start(bool has_one, bool bulk, bool read_once) const {

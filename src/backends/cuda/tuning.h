@@ -13,8 +13,9 @@ struct Tuning {
   int fused_input_size = 8192;  // Up to so many values, each block prepares the input itself, saving a kernel.
 
   // Prompts.
-  int prompt_tokens = 0;  // In a tile: 128, or on Hopper 192.
-  int prompt_warps = 0;   // 8, 12 or 16, each with 16 rows.
+  int prompt_tokens = 0;   // In a tile, as far as the warps have room for them.
+  int prompt_warps = 0;    // Those that multiply: 8, or on Hopper 16.
+  int prompt_cluster = 0;  // Blocks that share their activations: 1, or on Hopper 2.
 };
 
 }  // namespace basalt::cuda

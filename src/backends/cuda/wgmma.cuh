@@ -5,8 +5,14 @@
 
 #include "backends/cuda/ptx.cuh"
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
 namespace basalt::cuda::wgmma {
+
+// Without it, nothing here may be called.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+inline constexpr bool kAvailable = true;
+#else
+inline constexpr bool kAvailable = false;
+#endif
 
 // B has 128 bytes for each column, whose 16-byte chunks are permuted by xor with column % 8. It starts on a multiple
 // of 1,024 bytes; an offset of 32 bytes selects the next 16 rows.
@@ -116,4 +122,3 @@ BASALT_DEVICE void multiply_by_rows(float* c, uint4 a, uint64_t b) {
 // clang-format on
 
 }  // namespace basalt::cuda::wgmma
-#endif

@@ -1,7 +1,6 @@
 #pragma once
 
-// The prompt's product: tiles of up to 128 or 192 fp16 activation rows times packed weights that are decoded in
-// registers.
+// The prompt's product: tiles of fp16 activation rows times packed weights that are decoded in registers.
 
 #include "backends/cuda/products.h"
 
@@ -69,15 +68,21 @@ void convert(Queue& queue, const Rows& rows, const Placement& placement, const H
 
 // Consecutive slots that meet one matrix of a stack.
 struct TokenTile {
+  static constexpr int kStandIn = -1;
+
   int matrix;
   int first_slot;
-  int size;  // 0 for an unused entry.
+  int size;
 };
 
 struct TokenTiles {
   int capacity = 0;                 // Of a listed tile, from `tile_capacity`.
   const TokenTile* list = nullptr;  // A result's token is then its slot.
-  int count = 0;
+  const int* count = nullptr;       // Of the list,
+  int max_count = 0;                // and what the host knows of it.
+  // With this, the second half of the targets stand in for the first, which have their shapes, in the tiles whose
+  // matrix is kStandIn.
+  bool has_stand_ins = false;
   // Without a list, tiles cover the tokens of a target's stream in order.
   int num_tokens = 0;
   int stream_slots = 0;
