@@ -35,13 +35,16 @@ struct Convolution {
         .state[op.matrices_size() + (head * (op.num_taps - 1) + age - num_missing(op)) * 3 * op.head_width + index];
   }
 
-  BASALT_DEVICE void load(const DeltaRule& op, int head, int index) {
+  BASALT_DEVICE void load_taps(const DeltaRule& op, int head, int index) {
     const float* own = op.convolution + channel_of(op, head, index) * op.num_taps - num_missing(op);
 #pragma unroll
-    for (int i = 0; i < DeltaRule::kMaxTaps; ++i) {
-      taps[i] = i < num_missing(op) ? 0 : own[i];
-      if (i < kMaxHistory) past[i] = i < num_missing(op) ? 0 : history(op, head, index, i);
-    }
+    for (int i = 0; i < DeltaRule::kMaxTaps; ++i) taps[i] = i < num_missing(op) ? 0 : own[i];
+  }
+
+  BASALT_DEVICE void load(const DeltaRule& op, int head, int index) {
+    load_taps(op, head, index);
+#pragma unroll
+    for (int i = 0; i < kMaxHistory; ++i) past[i] = i < num_missing(op) ? 0 : history(op, head, index, i);
   }
 
   BASALT_DEVICE void store(const DeltaRule& op, int head, int index) const {
@@ -51,23 +54,23 @@ struct Convolution {
     }
   }
 
-  BASALT_DEVICE void remember(float input) {
-#pragma unroll
-    for (int i = 0; i < kMaxHistory; ++i) past[i] = i + 1 < kMaxHistory ? past[i + 1] : input;
-  }
-
   BASALT_DEVICE float next(float input) {
     float sum = taps[kMaxHistory] * input;
 #pragma unroll
-    for (int i = 0; i < kMaxHistory; ++i) sum = fmaf(taps[i], past[i], sum);
-    remember(input);
+    for (int i = 0; i < kMaxHistory; ++i) {
+      sum = fmaf(taps[i], past[i], sum);
+      past[i] = i + 1 < kMaxHistory ? past[i + 1] : input;
+    }
     return quick_silu(sum);
   }
 };
 
 BASALT_DEVICE float dot(float4 a, float4 b) { return fmaf(a.x, b.x, fmaf(a.y, b.y, fmaf(a.z, b.z, a.w * b.w))); }
 
-BASALT_DEVICE float log_decay(float rate, float bias, float alpha) { return rate * softplus(alpha + bias); }
+BASALT_DEVICE float log_decay(float rate, float bias, float alpha) {
+  const float x = alpha + bias;
+  return rate * (x > 20 ? x : log1pf(__expf(x)));
+}
 
 BASALT_DEVICE float output_gate(const DeltaRule& op, float z) {
   return op.gate == DeltaRule::Gate::kSilu ? quick_silu(z) : quick_sigmoid(z);

@@ -7,238 +7,320 @@
 namespace basalt::cuda::window {
 namespace {
 
+constexpr int kThreads = 256;
 constexpr int kBatch = 4;  // Tokens between barriers.
+
+// Outside the recurrence, a warp has one of these for two tokens of a batch.
+enum Part : int { kQuery, kKey, kValue, kGate, kNumParts };
 
 struct Recurrence {
   DeltaRule op;
   Step step;
 };
 
-// What a token does to the matrix: S = decay * S + k delta^T.
+// A lane's consecutive values of a vector that a warp shares.
 template <int kWidth>
-struct alignas(16) Change {
-  float k[kWidth];
-  float delta[kWidth];
+struct alignas(kWidth / kWarpSize * sizeof(float)) Share {
+  static constexpr int kSize = kWidth / kWarpSize;
+
+  float at[kSize];
+
+  template <class Value>
+  BASALT_DEVICE static Share from(Value value) {
+    Share share;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) share.at[i] = value(i);
+    return share;
+  }
+
+  BASALT_DEVICE float sum_of_all_squares() const {
+    float sum = 0;
+#pragma unroll
+    for (const float x : at) sum = fmaf(x, x, sum);
+    return reduce_lanes(sum, Sum{});
+  }
 };
 
+template <int kWidth>
+using Vector = Share<kWidth>[kWarpSize];
+
+// Each token changes the matrix by S = decay * S + k delta^T.
 template <int kWidth>
 struct HeadJournal {
+  struct Entry {
+    Vector<kWidth> k;
+    Vector<kWidth> delta;
+    float inputs[3 * kWidth];
+  };
+
   Journal tokens;
   alignas(kMaxTentative * sizeof(float)) float decays[kMaxTentative];
-  Change<kWidth> changes[kMaxTentative];
-  float inputs[kMaxTentative][3 * kWidth];
+  Entry entries[kMaxTentative];
 };
 
-// A thread's share of the matrix. Some lanes share two value indices, each lane with 16 key indices.
+// A thread's part of the matrix. Eight lanes have the value indices of one Share, each with an eighth of the keys.
 template <int kWidth>
 class Columns {
  public:
-  static constexpr int kLanes = kWidth / 16;
+  static constexpr int kLanes = 8;
+  static constexpr int kSize = Share<kWidth>::kSize;
 
-  BASALT_DEVICE static bool exist() { return threadIdx.x < kLanes * kWidth / 2; }
-  BASALT_DEVICE static int first() { return threadIdx.x / kLanes * 2; }
+  struct Rows {
+    float4 at[kSize];
+  };
 
-  BASALT_DEVICE void load(const float* matrix) {
+  BASALT_DEVICE static int share() { return threadIdx.x / kLanes; }
+  BASALT_DEVICE static bool leads() { return threadIdx.x % kLanes == 0; }
+
+  BASALT_DEVICE static Rows rows_of(const void* vector) {
+    Rows rows;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values_[i / 4][i % 4] = __ldcs(&rows(matrix + (first() + i / 4) * kWidth, i % 4));
+    for (int i = 0; i < kSize; ++i) rows.at[i] = static_cast<const float4*>(vector)[place(i)];
+    return rows;
   }
 
-  BASALT_DEVICE void store(float* matrix) const {
+  // The eight lanes' dot product.
+  BASALT_DEVICE static float dot(const Rows& a, const Rows& b) {
+    float sum = 0;
 #pragma unroll
-    for (int i = 0; i < 8; ++i)
-      __stcs(&at<float4>(matrix + (first() + i / 4) * kWidth + row(i % 4)), values_[i / 4][i % 4]);
-  }
-
-  BASALT_DEVICE void apply(float decay, const float* k, float2 delta) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      float4& s = values_[i % 2][i / 2];
-      s = scale_add(i % 2 == 0 ? delta.x : delta.y, rows(k, i / 2), scale(decay, s));
+    for (int i = 0; i < kSize; ++i) {
+      const float4 x = a.at[i];
+      const float4 y = b.at[i];
+      sum = fmaf(x.x, y.x, fmaf(x.y, y.y, fmaf(x.z, y.z, fmaf(x.w, y.w, sum))));
     }
+    return reduce_lanes<kLanes>(sum, Sum{});
   }
 
-  // S^T x for the two columns.
-  BASALT_DEVICE float2 times(const float* x) const {
-    float sums[2] = {};
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float4 s = values_[i % 2][i / 2];
-      const float4 y = rows(x, i / 2);
-      sums[i % 2] = fmaf(s.x, y.x, fmaf(s.y, y.y, fmaf(s.z, y.z, fmaf(s.w, y.w, sums[i % 2]))));
-    }
-    return {reduce_lanes<kLanes>(sums[0], Sum{}), reduce_lanes<kLanes>(sums[1], Sum{})};
+  BASALT_DEVICE explicit Columns(float* matrix) : memory_(&at<float4>(matrix + share() * kSize * kWidth)) {
+    for_each([&](float4& values, int c, int i) { values = __ldcs(memory_ + c * kWidth / 4 + place(i)); });
+  }
+
+  BASALT_DEVICE void store() {
+    for_each([&](float4& values, int c, int i) { __stcs(memory_ + c * kWidth / 4 + place(i), values); });
+  }
+
+  BASALT_DEVICE void change(float decay, const Rows& k, Share<kWidth> delta) {
+    for_each([&](float4& values, int c, int i) { values = scale_add(delta.at[c], k.at[i], scale(decay, values)); });
+  }
+
+  BASALT_DEVICE Share<kWidth> times(const Rows& x) const {
+    return Share<kWidth>::from([&](int c) { return dot(columns_[c], x); });
   }
 
  private:
-  BASALT_DEVICE static int row(int i) { return (i * kLanes + threadIdx.x % kLanes) * 4; }
-  BASALT_DEVICE static const float4& rows(const float* x, int i) { return at<float4>(x + row(i)); }
+  BASALT_DEVICE static int place(int i) { return i * kLanes + threadIdx.x % kLanes; }
 
-  float4 values_[2][4];
+  template <class Visit>
+  BASALT_DEVICE void for_each(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kSize * kSize; ++i) visit(columns_[i / kSize].at[i % kSize], i / kSize, i % kSize);
+  }
+
+  float4* memory_;
+  Rows columns_[kSize];
 };
 
 template <int kWidth>
-struct Shared {
-  Change<kWidth> changes[kBatch];
-  alignas(16) float mixed[kBatch][4][kWidth];  // q, k, v and the output's factors.
-  alignas(16) float reads[kBatch][kWidth];     // decay * S^T q, before the token's own change.
-  alignas(16) float key_squares[kBatch][kWidth / kWarpSize];
-  float2 decay_and_beta[kBatch];
-  float decays[kMaxTentative];
+struct alignas(16) Shared {
+  float history[kMaxHistory][kNumParts * kWidth];
+  float taps[DeltaRule::kMaxTaps][kNumParts * kWidth];  // The gate has no convolution, and its gains as the last.
+  Vector<kWidth> mixed[kBatch][kNumParts];
+  Vector<kWidth> outputs[kBatch];
+  float scalars[2][kBatch];  // Decay and beta.
 };
 
-// Brings the matrix and the convolution to the step's position. The first batch of the journal is requested before its
-// length is known, which saves a trip to memory.
 template <int kWidth>
-BASALT_DEVICE void replay(const HeadJournal<kWidth>& journal, int position, Columns<kWidth>& columns,
-                          Convolution& convolution, Shared<kWidth>& shared) {
-  const int index = threadIdx.x;
-  const int num_kept = journal.tokens.num_kept_before(position);
-  if (index < kMaxTentative) shared.decays[index] = journal.decays[index];
-  int first = 0;
-#pragma unroll 1
-  do {
-    float inputs[kBatch];
-#pragma unroll
-    for (int t = 0; t < kBatch; ++t) inputs[t] = journal.inputs[first + t][min(index, 3 * kWidth - 1)];
-    (&at<float2>(shared.changes))[index] = (&at<float2>(journal.changes + first))[index];
-    __syncthreads();
-#pragma unroll
-    for (int t = 0; t < kBatch; ++t) {
-      if (first + t < num_kept) convolution.remember(inputs[t]);
-    }
-#pragma unroll 1
-    for (int t = 0; columns.exist() && t < min(kBatch, num_kept - first); ++t) {
-      const Change<kWidth>& change = shared.changes[t];
-      columns.apply(shared.decays[first + t], change.k, at<float2>(change.delta + columns.first()));
-    }
-    __syncthreads();
-    first += kBatch;
-  } while (first < num_kept);
-}
+class Head {
+ public:
+  using Values = Share<kWidth>;
 
-// A warp finishes one token: S^T q with the token's own change, then the norm and the gate.
-template <int kWidth>
-BASALT_DEVICE void write_output(const Shared<kWidth>& shared, int t, float epsilon, float* out) {
-  constexpr int kEach = kWidth / kWarpSize;
-  const auto& [q, k, v, factors] = shared.mixed[t];
-  float q_dot_q = 0;
-  float q_dot_k = 0;
-#pragma unroll
-  for (int j = 0, i = lane_index(); j < kEach; ++j, i += kWarpSize) {
-    q_dot_q = fmaf(q[i], q[i], q_dot_q);
-    q_dot_k = fmaf(q[i], k[i], q_dot_k);
+  BASALT_DEVICE Head(const Recurrence& job, Shared<kWidth>& shared)
+      : op_(job.op),
+        step_(job.step),
+        shared_(shared),
+        journal_((&at<HeadJournal<kWidth>>(op_.state + op_.settled_size()))[blockIdx.x]),
+        columns_(op_.state + static_cast<size_t>(blockIdx.x) * kWidth * kWidth),
+        part_(uniform_warp_index() % kNumParts),
+        index_(part_ * kWidth + lane_index() * Values::kSize),
+        input_(part_ == kGate ? op_.z + blockIdx.x * kWidth + index_ % kWidth
+                              : op_.qkv + channel_of(op_, blockIdx.x, index_)),
+        stride_(part_ == kGate ? op_.num_value_heads * kWidth : op_.num_channels()),
+        scalars_((part_ == kValue ? op_.alpha : op_.beta) + blockIdx.x),
+        rate_(op_.decay_rate[blockIdx.x]),
+        bias_(op_.decay_bias[blockIdx.x]) {
+    compute_now(input_);
+    compute_now(scalars_);
   }
-  q_dot_k = reduce_lanes(q_dot_k, Sum{});
-  const float query_factor = rsqrtf(reduce_lanes(q_dot_q, Sum{}) + epsilon) * rsqrtf(kWidth);
-  float outputs[kEach];
-  float squares = 0;
-#pragma unroll
-  for (int j = 0, i = lane_index(); j < kEach; ++j, i += kWarpSize) {
-    outputs[j] = fmaf(q_dot_k, shared.changes[t].delta[i], shared.reads[t][i]) * query_factor;
-    squares = fmaf(outputs[j], outputs[j], squares);
-  }
-  const float factor = inverse_rms(reduce_lanes(squares, Sum{}), kWidth, epsilon);
-#pragma unroll
-  for (int j = 0, i = lane_index(); j < kEach; ++j, i += kWarpSize) out[i] = outputs[j] * factor * factors[i];
-}
 
-// Outside the recurrence, a thread has one channel of q, k, v or z.
+  // Brings the state to the step's position, in memory too.
+  BASALT_DEVICE void settle() {
+    constexpr int kLineBytes = 128;
+    const int position = __ldcg(step_.position);
+    const int num_kept = journal_.tokens.num_kept_before(position);
+#pragma unroll 1
+    for (int i = threadIdx.x * kLineBytes; i < num_kept * sizeof(journal_.entries[0]); i += kThreads * kLineBytes) {
+      prefetch_to_l2(reinterpret_cast<const std::byte*>(journal_.entries) + i);
+    }
+    advance_history(num_kept, [&](int t, int index) { return journal_.entries[t].inputs + index; });
+#pragma unroll 1
+    for (int t = 0; t < num_kept; ++t) {
+      const auto& entry = journal_.entries[t];
+      columns_.change(journal_.decays[t], columns_.rows_of(entry.k), entry.delta[columns_.share()]);
+    }
+    columns_.store();
+    __syncthreads();
+    if (threadIdx.x == 0) journal_.tokens = Journal::of(step_, position);
+  }
+
+  BASALT_DEVICE void run() {
+#pragma unroll 1
+    for (int first = 0; first < step_.num_tokens; first += kBatch) {
+      const int count = min(kBatch, step_.num_tokens - first);
+      if (const int pair = uniform_warp_index() / kNumParts * 2; pair < count) mix_pair(first, pair);
+      __syncthreads();
+#pragma unroll 1
+      for (int t = 0; t < count; ++t) recur(first, t);
+      __syncthreads();
+      if (const int t = uniform_warp_index(); t < count) write_output(first, t);
+      __syncthreads();
+    }
+    if (is_tentative(step_)) return;
+    columns_.store();
+    advance_history(step_.num_tokens, [&](int t, int index) {
+      return op_.qkv + t * op_.num_channels() + channel_of(op_, blockIdx.x, index);
+    });
+  }
+
+ private:
+  // By so many tokens, in the state and in shared memory, where it also puts the taps.
+  template <class Input>
+  BASALT_DEVICE void advance_history(int count, Input input) {
+    const int num_missing = Convolution::num_missing(op_);
+#pragma unroll 1
+    for (int index = threadIdx.x; index < 3 * kWidth; index += kThreads) {
+      Convolution convolution;
+      convolution.load_taps(op_, blockIdx.x, index);
+#pragma unroll
+      for (int age = 0; age < kMaxHistory; ++age) {
+        const int t = count + age - kMaxHistory;
+        const float* source = t >= 0 ? input(t, index) : &Convolution::history(op_, blockIdx.x, index, count + age);
+        shared_.history[age][index] = convolution.past[age] = age < num_missing ? 0 : *source;
+      }
+#pragma unroll
+      for (int i = 0; i < DeltaRule::kMaxTaps; ++i) shared_.taps[i][index] = convolution.taps[i];
+      convolution.store(op_, blockIdx.x, index);
+    }
+    if (threadIdx.x < kWidth) shared_.taps[kMaxHistory][kGate * kWidth + threadIdx.x] = op_.norm.gain[threadIdx.x];
+  }
+
+  // Tokens `pair` and `pair + 1` of the batch. One past the window's end repeats the last input, and is not used.
+  BASALT_DEVICE void mix_pair(int first, int pair) {
+    const int last = step_.num_tokens - 1;
+    Values inputs[kMaxHistory + 2];
+#pragma unroll
+    for (int i = 0; i < kMaxHistory + 2; ++i) {
+      const int t = first + pair + i - kMaxHistory;
+      inputs[i] = i < kMaxHistory && t < 0 ? at<Values>(&shared_.history[t + kMaxHistory][index_])
+                                           : at<Values>(input_ + min(t, last) * stride_);
+    }
+    const int own = pair + lane_index() % 2;
+    const float scalar = scalars_[min(first + own, last) * op_.num_value_heads];
+
+    Values mixed[2] = {inputs[kMaxHistory], inputs[kMaxHistory + 1]};
+    const auto taps = [&](int i) { return at<Values>(&shared_.taps[i][index_]); };
+    if (part_ == kGate) {
+      const Values gains = taps(kMaxHistory);
+#pragma unroll
+      for (Values& y : mixed) y = Values::from([&](int c) { return output_gate(op_, y.at[c]) * gains.at[c]; });
+      if (lane_index() < 2) shared_.scalars[1][own] = quick_sigmoid(scalar);
+    } else {
+      const Values weights[] = {taps(0), taps(1), taps(2), taps(3)};
+#pragma unroll
+      for (int t = 0; t < 2; ++t) {
+        mixed[t] = Values::from([&](int c) {
+          float sum = 0;
+#pragma unroll
+          for (int i = 0; i < DeltaRule::kMaxTaps; ++i) sum = fmaf(weights[i].at[c], inputs[t + i].at[c], sum);
+          return quick_silu(sum);
+        });
+      }
+    }
+    if (part_ == kValue && lane_index() < 2) shared_.scalars[0][own] = __expf(log_decay(rate_, bias_, scalar));
+    if (part_ < kValue) {
+      const float length = part_ == kQuery ? rsqrtf(kWidth) : 1;
+#pragma unroll
+      for (Values& y : mixed) {
+        const float factor = length * rsqrtf(y.sum_of_all_squares() + op_.norm.epsilon);
+        y = Values::from([&](int c) { return y.at[c] * factor; });
+      }
+    }
+#pragma unroll
+    for (int t = 0; t < 2; ++t) {
+      shared_.mixed[pair + t][part_][lane_index()] = mixed[t];
+      if (!is_tentative(step_) || part_ == kGate) continue;
+      auto& entry = journal_.entries[first + pair + t];
+      at<Values>(entry.inputs + index_) = inputs[kMaxHistory + t];
+      if (part_ == kKey) entry.k[lane_index()] = mixed[t];
+    }
+  }
+
+  // The output reads the matrix before the token's change and adds that apart, so the last change can wait.
+  BASALT_DEVICE void recur(int first, int t) {
+    const auto q = columns_.rows_of(shared_.mixed[t][kQuery]);
+    const auto k = columns_.rows_of(shared_.mixed[t][kKey]);
+    const Values v = shared_.mixed[t][kValue][columns_.share()];
+    const float decay = shared_.scalars[0][t];
+    const float beta = shared_.scalars[1][t];
+    const float q_dot_k = columns_.dot(q, k);
+    const Values recalled = columns_.times(k);
+    const Values read = columns_.times(q);
+    const Values delta = Values::from([&](int c) { return beta * fmaf(-decay, recalled.at[c], v.at[c]); });
+    const Values output = Values::from([&](int c) { return fmaf(q_dot_k, delta.at[c], decay * read.at[c]); });
+    if (columns_.leads()) shared_.outputs[t][columns_.share()] = output;
+    if (is_tentative(step_) && columns_.leads()) {
+      journal_.entries[first + t].delta[columns_.share()] = delta;
+      if (threadIdx.x == 0) journal_.decays[first + t] = decay;
+    }
+    if (!is_tentative(step_) || first + t + 1 < step_.num_tokens) columns_.change(decay, k, delta);
+  }
+
+  BASALT_DEVICE void write_output(int first, int t) const {
+    const Values output = shared_.outputs[t][lane_index()];
+    const Values gates = shared_.mixed[t][kGate][lane_index()];
+    Values* out = &at<Values>(op_.out + ((first + t) * op_.num_value_heads + blockIdx.x) * kWidth);
+    const float factor = inverse_rms(output.sum_of_all_squares(), kWidth, op_.norm.epsilon);
+    out[lane_index()] = Values::from([&](int c) { return output.at[c] * factor * gates.at[c]; });
+  }
+
+  const DeltaRule& op_;
+  const Step& step_;
+  Shared<kWidth>& shared_;
+  HeadJournal<kWidth>& journal_;
+  Columns<kWidth> columns_;
+  int part_;
+  int index_;  // Of the lane's first channel, among those of all parts.
+  const float* input_;
+  int stride_;
+  const float* scalars_;
+  float rate_;
+  float bias_;
+};
+
 template <int kWidth>
-__global__ void __launch_bounds__(4 * kWidth, 2) delta_rule_kernel(const __grid_constant__ Recurrence job) {
+__global__ void __launch_bounds__(kThreads, 2) delta_rule_kernel(const __grid_constant__ Recurrence job) {
   static_assert(sizeof(HeadJournal<kWidth>) == DeltaRule{.head_width = kWidth}.journal_size() * sizeof(float));
   __shared__ Shared<kWidth> shared;
-  const DeltaRule& op = job.op;
-  const int num_tokens = job.step.num_tokens;
-  const bool tentative = is_tentative(job.step);
-  const int head = blockIdx.x;
-  const int index = threadIdx.x;
-  const int part = index / kWidth;
-  const int channel = index % kWidth;
-  const bool convolves = part < 3;
-  float* matrix = op.state + static_cast<size_t>(head) * kWidth * kWidth;
-  auto& journal = (&at<HeadJournal<kWidth>>(op.state + op.settled_size()))[head];
-
-  const int position = __ldcg(job.step.position);
-  Columns<kWidth> columns;
-  Convolution convolution{};
-  if (columns.exist()) columns.load(matrix);
-  if (convolves) convolution.load(op, head, index);
-  const float gain = op.norm.gain[channel];
-  const float rate = op.decay_rate[head];
-  const float bias = op.decay_bias[head];
-  const auto store_state = [&] {
-    if (convolves) convolution.store(op, head, index);
-    if (columns.exist()) columns.store(matrix);
-  };
-  replay(journal, position, columns, convolution, shared);
-  if (tentative) store_state();
-  if (index == 0) journal.tokens = Journal::of(job.step, position);
-  const float* input = convolves ? op.qkv + channel_of(op, head, index) : op.z + head * kWidth + channel;
-  const int stride = convolves ? op.num_channels() : op.num_value_heads * kWidth;
+  Head<kWidth> head(job, shared);
+  head.settle();
   take_turn();
-
-#pragma unroll 1
-  for (int first = 0; first < num_tokens; first += kBatch) {
-    const int count = min(kBatch, num_tokens - first);
-    float inputs[kBatch];
-#pragma unroll
-    for (int t = 0; t < kBatch; ++t) inputs[t] = t < count ? input[(first + t) * stride] : 0;
-    if (!convolves && channel < count) {
-      const int scalar = (first + channel) * op.num_value_heads + head;
-      const float beta = op.beta[scalar];
-      const float decay = __expf(log_decay(rate, bias, op.alpha[scalar]));
-      shared.decay_and_beta[channel] = {decay, quick_sigmoid(beta)};
-      if (tentative) journal.decays[first + channel] = decay;
-    }
-#pragma unroll
-    for (int t = 0; t < kBatch; ++t) {
-      if (t >= count) break;
-      const float y = convolves ? convolution.next(inputs[t]) : output_gate(op, inputs[t]) * gain;
-      shared.mixed[t][part][channel] = y;
-      if (tentative && convolves) journal.inputs[first + t][index] = inputs[t];
-      if (part != 1) continue;
-      if (tentative) journal.changes[first + t].k[channel] = y;
-      const float squares = reduce_lanes(y * y, Sum{});
-      if (lane_index() == 0) shared.key_squares[t][channel / kWarpSize] = squares;
-    }
-    __syncthreads();
-
-    // k keeps its length, and delta makes up for it.
-#pragma unroll 1
-    for (int t = 0; columns.exist() && t < count; ++t) {
-      const auto& [q, k, v, factors] = shared.mixed[t];
-      const auto [decay, beta] = shared.decay_and_beta[t];
-      float squares = op.norm.epsilon;
-#pragma unroll
-      for (const float some : shared.key_squares[t]) squares += some;
-      const float key_factor = rsqrtf(squares);
-      const float2 recalled = columns.times(k);
-      const float2 read = columns.times(q);
-      const float2 value = at<float2>(v + columns.first());
-      const float2 delta = {beta * key_factor * fmaf(-decay * key_factor, recalled.x, value.x),
-                            beta * key_factor * fmaf(-decay * key_factor, recalled.y, value.y)};
-      if (index % columns.kLanes == 0) {
-        at<float2>(shared.reads[t] + columns.first()) = {decay * read.x, decay * read.y};
-        at<float2>(shared.changes[t].delta + columns.first()) = delta;
-        if (tentative) at<float2>(journal.changes[first + t].delta + columns.first()) = delta;
-      }
-      if (!tentative || first + t + 1 < num_tokens) columns.apply(decay, k, delta);
-    }
-    __syncthreads();
-
-    if (const int t = warp_index(); t < count) {
-      write_output(shared, t, op.norm.epsilon, op.out + ((first + t) * op.num_value_heads + head) * kWidth);
-    }
-    if (first + kBatch < num_tokens) __syncthreads();
-  }
-  if (!tentative) store_state();
+  head.run();
 }
 
 }  // namespace
 
 void delta_rule(Queue& queue, const Step& step, const DeltaRule& op) {
   dispatch_head_width(
-      op, [&](auto width) { queue.launch(delta_rule_kernel<width()>, {op.num_value_heads, 4 * width()}, {op, step}); });
+      op, [&](auto width) { queue.launch(delta_rule_kernel<width()>, {op.num_value_heads, kThreads}, {op, step}); });
 }
 
 }  // namespace basalt::cuda::window
