@@ -30,6 +30,7 @@ void print_summary(const std::string& path) {
   row("architecture", info.architecture);
   row("parameters", format_count(info.num_parameters));
   row("layers", str("{}, {} with attention", info.num_layers, info.num_attention_layers));
+  if (info.has_draft_layer) row("MTP layer", "yes");
   row("width", format_count(info.width));
   if (info.num_experts > 0) row("experts", str("{} of {} for each token", info.experts_per_token, info.num_experts));
   row("vocabulary", format_count(info.vocabulary_size));
