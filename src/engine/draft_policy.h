@@ -41,7 +41,7 @@ class DraftPolicy {
 
  private:
   static constexpr double kPriorChance = 0.7;
-  static constexpr std::array kPriorSlopes = {0.25, 0.15};
+  static constexpr std::array kPriorSlopes = {0.3, 0.25};
 
   struct Timing {
     DraftPlan plan;

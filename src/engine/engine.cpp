@@ -39,15 +39,17 @@ Placement place_on(Device device, const model::Checkpoint& checkpoint, const Loa
                                                               : make_reference_backend();
   const SequenceLimits wanted{options.context, device == Device::kCuda ? kGpuChunk : kCpuChunk, options.cache_type};
   std::unique_ptr<const model::Checkpoint> trimmed;
+  std::string draft_shortage;
   const auto fit = [&](Backend::Use experts) {
     const SequenceLimits limits = plan_memory(trimmed ? *trimmed : checkpoint, *backend, wanted, experts);
+    if (!draft_shortage.empty()) notify(options, "leaving out the MTP layer, with which " + draft_shortage);
     return Placement{device, std::move(backend), limits, std::move(trimmed), experts};
   };
   if (checkpoint.geometry().draft) {
     try {
       if (options.draft_layer) return fit(Backend::Use::kProduct);
     } catch (const Error& error) {
-      notify(options, str("leaving out the MTP layer: {}", error.what()));
+      draft_shortage = error.what();
     }
     trimmed = std::make_unique<model::Checkpoint>(checkpoint.without_draft_layer());
   }

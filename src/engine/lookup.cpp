@@ -15,11 +15,11 @@ constexpr int kMaxCandidates = 64;
 constexpr size_t kNumChains = 1 << 16;
 
 // For matches of 2, 3, 4, 8, 16 and 32 tokens.
-constexpr std::array kPriors = {0.2, 0.3, 0.5, 0.7, 0.85, 0.93};
+constexpr std::array kPriors = {0.15, 0.25, 0.45, 0.7, 0.85, 0.93};
 
 int strength_of(int match_length) {
   const unsigned length = std::min(match_length, kLongestMatch);
-  return length == kShortestMatch ? 0 : static_cast<int>(std::bit_width(length)) - 1;
+  return length == kShortestMatch ? 0 : std::bit_width(length) - 1;
 }
 
 }  // namespace
@@ -70,7 +70,7 @@ void Lookup::find_match() {
            tokens_[place - 1 - length] == tokens_[end - 1 - length]) {
       ++length;
     }
-    if (length < kShortestMatch || static_cast<int>(length) <= match_length_) continue;
+    if (length < kShortestMatch || std::cmp_less_equal(length, match_length_)) continue;
     source_ = place;
     match_length_ = static_cast<int>(length);
   }

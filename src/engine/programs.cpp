@@ -55,15 +55,19 @@ Programs::Programs(const model::Geometry& geometry, const model::Weights& weight
 }
 
 void Programs::read(int num_tokens, Phase phase) {
-  if (phase == Phase::kDecode) return window(Kind::kLayers, num_tokens).run();
-  run_prompt(num_tokens, layers());
+  if (phase == Phase::kDecode) {
+    window(Kind::kLayers, num_tokens).run();
+  } else {
+    run_prompt(num_tokens, layers());
+  }
 }
 
 void Programs::compute_logits(int first_token, int num_tokens, Phase phase) {
-  if (phase == Phase::kDecode) return window(Kind::kHead, num_tokens).run();
-  model::ForwardPass pass = start_pass();
-  pass.run_head(first_token, {memory_.logits});
-  run_prompt(num_tokens, pass.finish());
+  if (phase == Phase::kDecode) {
+    window(Kind::kHead, num_tokens).run();
+  } else {
+    run_prompt(num_tokens, head(first_token));
+  }
 }
 
 void Programs::brief_draft_layer(int num_tokens) { run_prompt(num_tokens, chunk_briefing()); }
@@ -134,8 +138,7 @@ Programs::Operations Programs::operations_of(Kind kind, int size) const {
       pass.add(window_draws());
       break;
     case Kind::kHead:
-      pass.run_head(0, {memory_.logits});
-      break;
+      return head(0);
     case Kind::kBriefing:
       pass.brief_draft_layer(memory_.verdict->followers.data(), memory_.activations.draft_residual);
       break;
@@ -150,6 +153,12 @@ Programs::Operations Programs::layers() const {
   model::ForwardPass pass = start_pass();
   pass.embed(memory_.tokens());
   pass.run_layers(0, geometry_.layers.size(), memory_.ngram_embeddings);
+  return pass.finish();
+}
+
+Programs::Operations Programs::head(int first_token) const {
+  model::ForwardPass pass = start_pass();
+  pass.run_head(first_token, {memory_.logits});
   return pass.finish();
 }
 

@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "basalt/engine.h"
@@ -50,7 +51,7 @@ class Programs {
   int num_compiled() const { return num_compiled_; }
 
   // Later programs reach no position from this one on. Within the indexer's budget, they need not select blocks.
-  void set_end(size_t position) { is_near_ = position <= static_cast<size_t>(near_state_.pages.capacity()); }
+  void set_end(size_t position) { is_near_ = std::cmp_less_equal(position, near_state_.pages.capacity()); }
 
   // All the layers, without the head.
   void read(int num_tokens, Phase phase);
@@ -83,6 +84,7 @@ class Programs {
   Step step_of(Kind kind, int size) const;
   Operations operations_of(Kind kind, int size) const;
   Operations layers() const;
+  Operations head(int first_token) const;
   Operations chunk_briefing() const;
   Sample window_draws() const;
   void add_guess(model::ForwardPass& pass, int index) const;

@@ -40,7 +40,10 @@ void Sequence::keep_prefix_of(std::span<const int32_t> tokens) {
   tokens_.resize(size_);
   const auto first_difference = std::ranges::mismatch(tokens_, tokens).in1;
   const bool can_resume = first_difference == tokens_.end() || memory_.state.recurrent.empty();
-  if (!is_intact_ || !can_resume) return clear();
+  if (!is_intact_ || !can_resume) {
+    clear();
+    return;
+  }
   tokens_.erase(first_difference, tokens_.end());
   size_ = tokens_.size();
   pages_.shrink(size_);

@@ -12,7 +12,7 @@ namespace {
 
 constexpr size_t kLeastPages = 4;
 constexpr size_t kRevisionTokens = 16;
-constexpr double kMemoryTokens = 512;
+constexpr size_t kMemoryTokens = 512;
 constexpr double kPriorTokens = 32;  // On the first page. Later pages have fewer, as by Zipf's law.
 constexpr double kLeastGain = 0.005;
 
@@ -28,11 +28,9 @@ Shortlist::Shortlist(int vocabulary_size, double head_share)
 }
 
 void Shortlist::observe(std::span<const int32_t> tokens) {
-  for (double& count : counts_) count *= std::exp(-static_cast<double>(tokens.size()) / kMemoryTokens);
-  double weight = 1;
-  for (auto token = tokens.rbegin(); token != tokens.rend() && weight > 1e-3;
-       ++token, weight *= 1 - 1 / kMemoryTokens) {
-    counts_[*token / kPageSize] += weight;
+  for (const int32_t token : tokens.last(std::min(tokens.size(), 8 * kMemoryTokens))) {
+    for (double& count : counts_) count *= 1 - 1.0 / kMemoryTokens;
+    counts_[token / kPageSize] += 1;
   }
   num_unrevised_ += tokens.size();
 }

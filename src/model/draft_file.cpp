@@ -25,6 +25,10 @@ constexpr std::array<std::string_view, 8> kFreeKeys = {
     "ple.",
 };
 
+bool is_free(std::string_view key) {
+  return std::ranges::any_of(kFreeKeys, [&](std::string_view start) { return key.starts_with(start); });
+}
+
 void check_keys(const gguf::Metadata& model, const gguf::Metadata& draft, const std::string& prefix) {
   for (const auto& [key, value] : draft.entries()) {
     const auto own = model.entries().find(key);
@@ -32,9 +36,7 @@ void check_keys(const gguf::Metadata& model, const gguf::Metadata& draft, const 
     if (key == "tokenizer.ggml.tokens" && value.count != own->second.count) {
       fail("its vocabulary has {} tokens, and the model's {}", value.count, own->second.count);
     }
-    const auto starts_key = [&](std::string_view start) { return key.starts_with(prefix + std::string(start)); };
-    if (key.starts_with(prefix) && std::ranges::none_of(kFreeKeys, starts_key) &&
-        value.summary() != own->second.summary()) {
+    if (key.starts_with(prefix) && !is_free(key.substr(prefix.size())) && value.summary() != own->second.summary()) {
       fail("its key {} is {}, and the model's {}", gguf::quote(key), value.summary(), own->second.summary());
     }
   }

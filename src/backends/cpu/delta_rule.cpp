@@ -70,8 +70,8 @@ class Head {
               .history = history(part),
               .scratch = batch.taps.data()},
              num_tokens, inputs, op_.num_channels(), batch.qkv[part].data(), width_);
-    if (!is_tentative) return remember(part, inputs, op_.num_channels(), num_tokens);
-    for (ptrdiff_t t = 0; t < num_tokens; ++t) {
+    if (!is_tentative) remember(part, inputs, op_.num_channels(), num_tokens);
+    for (ptrdiff_t t = 0; is_tentative && t < num_tokens; ++t) {
       std::copy_n(inputs + t * op_.num_channels(), width_, journaled(part) + t * width_);
     }
   }
