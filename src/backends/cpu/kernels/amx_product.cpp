@@ -19,23 +19,9 @@ namespace {
 constexpr int kPassTokens = 2 * amx::kLines;
 
 // A unit of a tile as AMX takes it: [pair of columns][row][column].
-using Square = Registers<Words, amx::kLines>;
-
-struct PanelUnit {
-  std::array<Square, kPanelTiles> tiles;
-};
+using Square = std::array<Words, amx::kLines>;
+using PanelUnit = std::array<Square, kPanelTiles>;
 static_assert(2 * sizeof(PanelUnit) == panel_bytes(kUnitSize));
-
-// Expands the columns [first, first + count) of a tile into square `place` of each unit. Floats that are wider than
-// bfloat16 leave their remainders in `remainders`.
-struct Expansion {
-  const std::byte* tile;
-  int first;
-  int count;
-  int place;
-  PanelUnit* units;
-  PanelUnit* remainders;
-};
 
 // Each byte from `source`, as `indices` says within its lane, where `mask` has a byte; else from `rest`.
 HWY_INLINE Bytes merge_bytes(Bytes rest, uint32_t mask, Bytes source, uint32_t indices) {
@@ -49,150 +35,186 @@ HWY_INLINE Words pair_of(Floats even, Floats odd) {
   return hn::BitCast(kU32, merge_bytes(hn::BitCast(kU8, odd), 0x0000FFFF, hn::BitCast(kU8, even), 0x0302));
 }
 
+// An expander turns a tile into squares, one unit after another. Weights have kParts, in as many units of the panel.
 template <Quantized Format, Coding kCoding>
-HWY_NOINLINE HWY_FLATTEN void expand_blocks(const Expansion work, ReadAhead& shared_ahead) {
-  using Packed = PackedBlocks<kCoding>;
-  constexpr Shape kShape = Packed::kShape;
-  // In this byte of the float kBase, a code adds its own value.
-  constexpr int kCodeShift = kShape.full_range ? 8 : 16;
-  constexpr float kBase = 1 << (23 - kCodeShift);
-  // Truncation takes this share off a number, on average. Adding it first is nearly rounding, and free.
-  constexpr float kLift = 1 + 0.72F / 256;
+class BlockExpander {
+ public:
+  static constexpr int kUnitBytes = PackedBlocks<kCoding>::kUnitBytes;
+  static constexpr int kParts = 1;
 
-  ReadAhead ahead = shared_ahead;
-  Packed packed(work.tile + Packed::bytes_of(work.first), levels_of<Format>());
-  for (PanelUnit* out = work.units; out < work.units + work.count / kUnitSize;) {
-    packed.next_block();
-    HWY_UNROLL(1)
-    for (int unit = 0; unit < kShape.units_per_block; ++unit, ++out) {
-      ahead.advance<Packed::kUnitBytes, 2>();
-      for (int v = 0; v < kTileVectors; ++v) {
-        Floats factor = packed.d(v) * splat(kLift);
-        Floats offset = factor;
-        HWY_UNROLL(4)
-        for (int pair = 0; pair < kQuadsPerUnit / 2; ++pair) {
-          if (const int half = pair / 2; pair == 0 || (pair == 2 && kShape.scales_per_unit == 2)) {
-            factor = packed.d(v) * splat(kLift) * packed.scale(unit, half, v);
-            offset = factor * splat(-kBase - kShape.bias);
-            if (kShape.has_min) offset = hn::MulAdd(packed.dmin(v) * splat(kLift), packed.min(unit, half, v), offset);
-          }
-          const QuadPair quads = packed.quads(unit, pair, v);
-          const auto column = [&](int i) HWY_ATTR {
-            const Bytes number =
-                merge_bytes(hn::BitCast(kU8, splat(kBase)), 255 << kCodeShift, quads[i / 4], i % 4 << kCodeShift);
-            return hn::MulAdd(hn::BitCast(kF32, number), factor, offset);
-          };
-          HWY_UNROLL(4)
-          for (int i = 0; i < 4; ++i)
-            out->tiles[work.place][4 * pair + i][v] = pair_of(column(2 * i), column(2 * i + 1));
-        }
-      }
+  HWY_INLINE explicit BlockExpander(const std::byte* tile) : packed_(tile, levels_of<Format>()) {}
+
+  HWY_INLINE void expand(int index, PanelUnit* out, int place) {
+    const int unit = index & (kShape.units_per_block - 1);
+    if (unit == 0) packed_.next_block();
+    const std::array halves = {formula(unit, 0), formula(unit, kShape.scales_per_unit / 2)};
+    HWY_UNROLL(4)
+    for (int pair = 0; pair < kQuadsPerUnit / 2; ++pair) {
+      const QuadPair quads = packed_.quads(unit, pair, 0);
+      const auto column = [&](int i) HWY_ATTR {
+        const Bytes number = merge_bytes(hn::BitCast(kU8, splat(kBase)), 255 << kShift, quads[i / 4], i % 4 << kShift);
+        return hn::MulAdd(hn::BitCast(kF32, number), halves[pair / 2].factor, halves[pair / 2].offset);
+      };
+      HWY_UNROLL(4)
+      for (int i = 0; i < 4; ++i) (*out)[place][4 * pair + i] = pair_of(column(2 * i), column(2 * i + 1));
     }
   }
-  shared_ahead = ahead;
-}
+
+ private:
+  static constexpr Shape kShape = PackedBlocks<kCoding>::kShape;
+  // From this bit of the float kBase on, a byte adds its own value.
+  static constexpr int kShift = kShape.full_range ? 8 : 16;
+  static constexpr float kBase = 1 << (23 - kShift);
+  // Truncation takes this share off a number, on average. Adding it first is nearly rounding, and free.
+  static constexpr float kLift = 1 + 0.72F / 256;
+
+  // weight = factor * (kBase + byte) + offset
+  struct Formula {
+    Floats factor;
+    Floats offset;
+  };
+
+  HWY_INLINE Formula formula(int unit, int half) const {
+    const Floats factor = packed_.d(0) * splat(kLift) * packed_.scale(unit, half, 0);
+    const Floats offset = factor * splat(-kBase - kShape.bias);
+    if constexpr (!kShape.has_min) return {factor, offset};
+    return {factor, hn::MulAdd(packed_.dmin(0) * splat(kLift), packed_.min(unit, half, 0), offset)};
+  }
+
+  PackedBlocks<kCoding> packed_;
+};
 
 template <class Weight>
-HWY_NOINLINE HWY_FLATTEN void expand_floats(const Expansion work, ReadAhead& ahead) {
-  const auto remainder = [](Floats x) HWY_ATTR { return x - (x & hn::BitCast(kF32, hn::Set(kU32, 0xFFFF0000))); };
-  const Weight* columns = reinterpret_cast<const Weight*>(work.tile) + work.first * kTileRows;
-  for (int unit = 0; unit < work.count / kUnitSize; ++unit) {
-    ahead.advance<sizeof(Weight) * kUnitSize * kTileRows, 2>();
-    for (int line = 0; line < amx::kLines; ++line, columns += 2 * kTileRows) {
-      for (int v = 0; v < kTileVectors; ++v) {
-        const Floats even = load_floats(columns + v * kLanes);
-        const Floats odd = load_floats(columns + kTileRows + v * kLanes);
-        work.units[unit].tiles[work.place][line][v] = pair_of(even, odd);
-        if constexpr (!std::is_same_v<Weight, BFloat>) {
-          work.remainders[unit].tiles[work.place][line][v] = pair_of(remainder(even), remainder(odd));
-        }
-      }
+class FloatExpander {
+ public:
+  static constexpr int kUnitBytes = sizeof(Weight) * kUnitSize * kTileRows;
+  static constexpr int kParts = std::is_same_v<Weight, BFloat> ? 1 : 2;
+
+  HWY_INLINE explicit FloatExpander(const std::byte* tile) : next_(reinterpret_cast<const Weight*>(tile)) {}
+
+  HWY_INLINE void expand(int /*index*/, PanelUnit* out, int place) {
+    const auto remainder = [](Floats x) HWY_ATTR { return x - (x & hn::BitCast(kF32, hn::Set(kU32, 0xFFFF0000))); };
+    for (int line = 0; line < amx::kLines; ++line, next_ += ptrdiff_t{2} * kTileRows) {
+      const Floats even = load_floats(next_);
+      const Floats odd = load_floats(next_ + kTileRows);
+      out[0][place][line] = pair_of(even, odd);
+      if constexpr (kParts == 2) out[1][place][line] = pair_of(remainder(even), remainder(odd));
     }
   }
-}
 
-// Registers 0 to 3 are the sums, [16 tokens][tile]; 4 and 5 are tokens; 6 and 7 are tiles.
-HWY_INLINE void add_units(const PanelUnit* weights, int num_units, const BFloat* x, ptrdiff_t x_stride,
-                          int num_tokens) {
-  for (int unit = 0; unit < num_units; ++unit, x += x_stride) {
+ private:
+  const Weight* next_;
+};
+
+// Some tokens times a panel. Registers 0 to 3 are the sums, [16 tokens][tile]; 4 and 5 are tokens; 6 and 7 are tiles.
+class Pass {
+ public:
+  HWY_INLINE Pass(const Product& product, int first_token, int first_tile)
+      : num_tokens_(std::min(kPassTokens, product.tokens.count - first_token)),
+        num_tiles_(std::min(kPanelTiles, product.num_tiles - first_tile)),
+        x_(product.input.rounded_unit(0, product.tokens.first + first_token)),
+        x_stride_(product.input.rounded_stride()),
+        remainders_(product.input.rounded_unit(product.input.width / kUnitSize, 0) - product.input.rounded),
+        out_(product.out + first_token * product.out_stride + ptrdiff_t{first_tile} * kTileRows),
+        out_stride_(product.out_stride) {
+    for (int t = 0; t < num_tokens_; ++t) prefetch(out_ + t * out_stride_, 0, kPanelTiles * kLineBytes);
+    amx::zero<0>();
+    amx::zero<1>();
+    amx::zero<2>();
+    amx::zero<3>();
+  }
+
+  // The product of the two remainders is too small to matter.
+  template <bool kIsFloat, int kParts>
+  HWY_INLINE void add(const PanelUnit* weights, int unit) const {
+    const BFloat* x = x_ + unit * x_stride_;
+    add_term(weights[0], x);
+    if constexpr (kIsFloat) add_term(weights[0], x + remainders_);
+    if constexpr (kParts == 2) add_term(weights[1], x);
+  }
+
+  HWY_INLINE void store() const {
+    std::array<std::array<Floats, kPanelTiles>, kPassTokens> sums;
+    amx::store<0>(sums[0].data(), sizeof sums[0]);
+    amx::store<1>(sums[0].data() + 1, sizeof sums[0]);
+    if (num_tokens_ > amx::kLines) {
+      amx::store<2>(sums[amx::kLines].data(), sizeof sums[0]);
+      amx::store<3>(sums[amx::kLines].data() + 1, sizeof sums[0]);
+    }
+    for (int t = 0; t < num_tokens_; ++t) {
+      hn::StoreU(sums[t][0], kF32, out_ + t * out_stride_);
+      if (num_tiles_ > 1) hn::StoreU(sums[t][1], kF32, out_ + t * out_stride_ + kTileRows);
+    }
+  }
+
+ private:
+  HWY_INLINE void add_term(const PanelUnit& weights, const BFloat* x) const {
     amx::stream<4>(x);
-    amx::load<6>(&weights[unit].tiles[0]);
+    amx::load<6>(weights.data());
     amx::multiply_add<0, 4, 6>();
-    amx::load<7>(&weights[unit].tiles[1]);
+    amx::load<7>(weights.data() + 1);
     amx::multiply_add<1, 4, 7>();
-    if (num_tokens <= amx::kLines) continue;
-    amx::stream<5>(x + amx::kLines * kUnitSize);
+    if (num_tokens_ <= amx::kLines) return;
+    amx::stream<5>(x + ptrdiff_t{amx::kLines} * kUnitSize);
     amx::multiply_add<2, 5, 6>();
     amx::multiply_add<3, 5, 7>();
   }
-}
 
-HWY_INLINE void store_sums(int num_tokens, int num_tiles, float* out, ptrdiff_t stride) {
-  std::array<Registers<Floats, kPanelTiles>, kPassTokens> sums;
-  amx::store<0>(&sums[0][0], sizeof sums[0]);
-  amx::store<1>(&sums[0][1], sizeof sums[0]);
-  if (num_tokens > amx::kLines) {
-    amx::store<2>(&sums[amx::kLines][0], sizeof sums[0]);
-    amx::store<3>(&sums[amx::kLines][1], sizeof sums[0]);
-  }
-  for (int t = 0; t < num_tokens; ++t, out += stride) {
-    store_rows(std::array<Column<Floats>, 1>{sums[t][0]}, out, 0);
-    if (num_tiles > 1) store_rows(std::array<Column<Floats>, 1>{sums[t][1]}, out + kTileRows, 0);
-  }
-}
+  int num_tokens_;
+  int num_tiles_;
+  const BFloat* x_;
+  ptrdiff_t x_stride_;
+  ptrdiff_t remainders_;
+  float* out_;
+  ptrdiff_t out_stride_;
+};
 
-// The first pass over a panel expands it, a segment at a time. If there is no other pass, the segments all take the
-// same place, which stays in the first-level cache.
-void multiply_panels(const Product& product, void (*expand)(Expansion, ReadAhead&), std::byte* scratch) {
+// The first pass over a panel runs a unit behind its expansion, so that both kinds of work overlap. If there is no
+// other pass, the panel is a ring that stays in the first-level cache. A last tile without a partner is expanded twice.
+template <class Expander, bool kIsFloat>
+HWY_NOINLINE HWY_FLATTEN void multiply_panels(const Product product, PanelUnit* panel) {
+  constexpr int kParts = Expander::kParts;
   const amx::Session session;
-  const Activations& x = product.input;
-  const bool is_float = type_info(product.type).block_size == 1;
-  auto* panel = reinterpret_cast<PanelUnit*>(scratch);
-  const int num_units = x.width / kUnitSize;
+  const int num_units = product.input.width / kUnitSize;
+  const int ring_mask = product.tokens.count > kPassTokens ? -1 : 3;
+  const auto place_of = [&](int unit) HWY_ATTR { return panel + ptrdiff_t{unit & ring_mask} * kParts; };
 
   for (int tile = 0; tile < product.num_tiles; tile += kPanelTiles) {
-    const int num_tiles = std::min(kPanelTiles, product.num_tiles - tile);
     const std::byte* tiles = product.tiles + tile * product.tile_bytes;
     ReadAhead ahead(tiles + kPanelTiles * product.tile_bytes, kMostRuns, kPanelTiles * product.tile_bytes / kMostRuns);
-
-    for (int first = 0; first < product.tokens.count; first += kPassTokens) {
-      const int num_tokens = std::min(kPassTokens, product.tokens.count - first);
-      float* out = product.out + first * product.out_stride + tile * kTileRows;
-      for (int t = 0; t < num_tokens; ++t) prefetch(out + t * product.out_stride, 0, kPanelTiles * kLineBytes);
-      amx::zero<0>();
-      amx::zero<1>();
-      amx::zero<2>();
-      amx::zero<3>();
-      for (int unit = 0; unit < num_units; unit += kUnitsPerSegment) {
-        const int count = std::min(kUnitsPerSegment, num_units - unit);
-        PanelUnit* weights = panel + (product.tokens.count > kPassTokens ? unit : 0);
-        PanelUnit* remainders = weights + num_units;
-        for (int i = 0; i < num_tiles && first == 0; ++i) {
-          expand({tiles + i * product.tile_bytes, unit * kUnitSize, count * kUnitSize, i, weights, remainders}, ahead);
-        }
-        const auto add = [&](const PanelUnit* from, int x_unit) HWY_ATTR {
-          add_units(from, count, x.rounded_unit(x_unit, product.tokens.first + first), x.rounded_stride(), num_tokens);
-        };
-        add(weights, unit);
-        if (is_float) add(weights, num_units + unit);
-        if (is_float && product.type != Type::kBF16) add(remainders, unit);
+    std::array expanders = {Expander(tiles),
+                            Expander(tile + 1 < product.num_tiles ? tiles + product.tile_bytes : tiles)};
+    const Pass first_pass(product, 0, tile);
+    HWY_UNROLL(1)
+    for (int unit = 0; unit <= num_units; ++unit) {
+      HWY_UNROLL(2)
+      for (int place = 0; place < kPanelTiles && unit < num_units; ++place) {
+        ahead.advance<Expander::kUnitBytes, 2>();
+        expanders[place].expand(unit, place_of(unit), place);
       }
-      store_sums(num_tokens, num_tiles, out, product.out_stride);
+      if (unit > 0) first_pass.add<kIsFloat, kParts>(place_of(unit - 1), unit - 1);
+    }
+    first_pass.store();
+
+    for (int token = kPassTokens; token < product.tokens.count; token += kPassTokens) {
+      const Pass pass(product, token, tile);
+      for (int unit = 0; unit < num_units; ++unit) pass.add<kIsFloat, kParts>(place_of(unit), unit);
+      pass.store();
     }
   }
 }
 
 void multiply_rounded(const Product& product, std::byte* scratch) {
-  auto* expand = product.type == Type::kF16    ? expand_floats<Half>
-                 : product.type == Type::kBF16 ? expand_floats<BFloat>
-                                               : expand_floats<float>;
+  auto* multiply = product.type == Type::kF16    ? multiply_panels<FloatExpander<Half>, true>
+                   : product.type == Type::kBF16 ? multiply_panels<FloatExpander<BFloat>, true>
+                                                 : multiply_panels<FloatExpander<float>, true>;
   formats::All::dispatch(product.type, [&]<class Format> {
     if constexpr (Quantized<Format>) {
-      expand =
-          product.widened ? expand_blocks<Format, widened(Format::kCoding)> : expand_blocks<Format, Format::kCoding>;
+      multiply = product.widened ? multiply_panels<BlockExpander<Format, widened(Format::kCoding)>, false>
+                                 : multiply_panels<BlockExpander<Format, Format::kCoding>, false>;
     }
   });
-  multiply_panels(product, expand, scratch);
+  multiply(product, reinterpret_cast<PanelUnit*>(scratch));
 }
 
 }  // namespace
