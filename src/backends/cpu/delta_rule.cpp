@@ -9,6 +9,7 @@ namespace basalt::cpu {
 namespace {
 
 constexpr int kMaxWidth = 128;
+constexpr int kLineFloats = 16;
 constexpr int kBatchTokens = kMaxTentative;
 
 // A thread's scratch memory for a batch of one head's tokens.
@@ -85,6 +86,10 @@ class Head {
     };
     for (ptrdiff_t t = 0; t < num_tokens; ++t) {
       const ptrdiff_t at = (first_token + t) * op_.num_value_heads + index_;
+      for (ptrdiff_t i = at * width_; i < (at + 1) * width_; i += kLineFloats) {
+        __builtin_prefetch(op_.z + i, 0, 2);
+        __builtin_prefetch(op_.out + i, 1, 2);
+      }
       normalize_l2(&q[t * width_], 1 / std::sqrt(static_cast<float>(width_)));
       normalize_l2(&k[t * width_], 1);
       batch.decay[t] = exponential(op_.decay_rate[index_] * softplus(op_.alpha[at] + op_.decay_bias[index_]));

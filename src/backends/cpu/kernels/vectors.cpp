@@ -66,6 +66,7 @@ void gate_by_sigmoid(const float* gates, const float* x, int count, float* out) 
 
 void convolve(const Convolution& convolution, int num_tokens, const float* x, ptrdiff_t x_stride, float* out,
               ptrdiff_t out_stride) {
+  constexpr int kTokensAhead = 2;
   const int count = convolution.num_channels;
   const ptrdiff_t num_taps = convolution.num_taps;
   const ptrdiff_t length = (num_taps - 1) * convolution.dilation;
@@ -78,6 +79,9 @@ void convolve(const Convolution& convolution, int num_tokens, const float* x, pt
     return t < length ? convolution.history + t * count : x + (t - length) * x_stride;
   };
   for (ptrdiff_t t = 0; t < num_tokens; ++t, out += out_stride) {
+    // A token's few channels are too short a run for the processor's own prefetcher.
+    if (t + kTokensAhead < num_tokens)
+      prefetch(x + (t + kTokensAhead) * x_stride, 0, count * static_cast<int>(sizeof(float)));
     transform(out, count, [](Floats a, Floats b) HWY_ATTR { return a * b; }, convolution.scratch, input(t));
     for (ptrdiff_t tap = 1; tap < num_taps; ++tap) {
       transform(
