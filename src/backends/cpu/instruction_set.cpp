@@ -13,6 +13,8 @@
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+#elif HWY_ARCH_ARM_A64 && HWY_OS_LINUX
+#include <sys/auxv.h>
 #endif
 
 namespace basalt::cpu {
@@ -34,6 +36,16 @@ bool obtain_amx() {
 #endif
 }
 
+// Of all that NEON_BF16 stands for, the kernels use only the dot products, which many more processors have.
+int64_t supported_targets() {
+  int64_t targets = hwy::SupportedTargets();
+#if HWY_ARCH_ARM_A64 && HWY_OS_LINUX
+  constexpr auto kNeeded = HWCAP_ASIMDDP | HWCAP_ASIMDHP;
+  if ((getauxval(AT_HWCAP) & kNeeded) == kNeeded) targets |= HWY_NEON_BF16;
+#endif
+  return targets & HWY_TARGETS;
+}
+
 struct InstructionSet {
   std::string_view name;
   int64_t target;
@@ -42,9 +54,10 @@ struct InstructionSet {
 const std::vector<InstructionSet>& available() {
   static const std::vector<InstructionSet> kSets = [] {
     std::vector<InstructionSet> sets;
-    for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    for (int64_t rest = supported_targets(); rest != 0; rest &= rest - 1) {
+      const int64_t target = rest & -rest;
       if (target == HWY_AVX3_DL && obtain_amx()) sets.push_back({kAmx, target});
-      sets.push_back({hwy::TargetName(target), target});
+      sets.push_back({target == HWY_NEON_BF16 ? "NEON_DOT" : hwy::TargetName(target), target});
     }
     return sets;
   }();

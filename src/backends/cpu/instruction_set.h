@@ -5,8 +5,7 @@
 
 namespace basalt::cpu {
 
-// The instruction sets that both this build and this machine have, best first, under Highway's names. "AMX" is
-// AVX3_DL with the matrix unit.
+// The instruction sets that both this build and this machine have, best first. docs/cpu.md lists their names.
 std::vector<std::string_view> instruction_sets();
 
 // Makes the kernels of the whole process use one of them. States and caches do not carry over from another.
