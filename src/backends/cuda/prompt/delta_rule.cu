@@ -64,22 +64,38 @@ struct PrepareShared {
   float dots[2][kChunk][kChunk + 1];  // q.k and k.k
 };
 
-// Calls `use(token, y)` with one channel's convolution over the chunk, and zeros past the step's end.
+constexpr int kRun = 8;  // The tokens that a thread convolves.
+
+// Calls `use(i, y)` with four channels' convolution at token `first_token` + i, and zeros past the step's end.
 template <int kWidth, class Use>
 BASALT_DEVICE void convolve(const Chunks<kWidth>& job, int first_token, int head, int index, Use use) {
   const DeltaRule& op = job.op;
-  const float* input = op.qkv + static_cast<size_t>(first_token) * op.num_channels() + channel_of(op, head, index);
-  Convolution convolution;
-  convolution.load(op, head, index);
-  if (first_token > 0) {
+  const int missing = Convolution::num_missing(op);
+  const int channel = channel_of(op, head, index);
+  float4 inputs[kMaxHistory + kRun];
 #pragma unroll
-    for (int i = 0; i < kMaxHistory; ++i) convolution.past[i] = input[(i - kMaxHistory) * op.num_channels()];
+  for (int i = 0; i < kMaxHistory + kRun; ++i) {
+    const unsigned token = min(first_token + i - kMaxHistory, job.num_tokens - 1);
+    if (i >= kMaxHistory || static_cast<int>(token) >= 0) {
+      inputs[i] = at<float4>(op.qkv + channel + uint64_t{token} * static_cast<unsigned>(op.num_channels()));
+    } else {
+      inputs[i] = i < missing ? float4{} : at<float4>(&Convolution::history(op, head, index, i));
+    }
   }
-  float inputs[kChunk];
+  float4 taps[DeltaRule::kMaxTaps];
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i) inputs[i] = first_token + i < job.num_tokens ? input[i * op.num_channels()] : 0;
+  for (int i = 0; i < DeltaRule::kMaxTaps; ++i) {
+    const float* own = op.convolution + channel * op.num_taps + i - missing;
+    taps[i] = i < missing ? float4{} : float4{own[0], own[op.num_taps], own[2 * op.num_taps], own[3 * op.num_taps]};
+  }
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i) use(i, first_token + i < job.num_tokens ? convolution.next(inputs[i]) : 0);
+  for (int i = 0; i < kRun; ++i) {
+    float4 sum{};
+#pragma unroll
+    for (int tap = 0; tap < DeltaRule::kMaxTaps; ++tap)
+      sum = map([](float weight, float x, float to) { return fmaf(weight, x, to); }, taps[tap], inputs[i + tap], sum);
+    use(i, map([&](float x) { return quick_silu(first_token + i < job.num_tokens ? x : 0); }, sum));
+  }
 }
 
 // One warp finds a value head's T and P. Lane j has column j.
@@ -137,17 +153,23 @@ __global__ void __launch_bounds__(kPrepareWarps* kWarpSize, 3)
   const auto user = [&](int i) { return key_head + i * op.num_key_heads; };
   const auto place = [&](int head) { return static_cast<size_t>(head) * job.num_chunks + blockIdx.y; };
 
-  for (int i = threadIdx.x; i < (2 + num_users) * kWidth; i += blockDim.x) {
+  // A warp takes 32 channels at a time.
+  const int run = lane_index() / 8 * kRun;
+#pragma unroll 1
+  for (int i = warp_index() * 32 + lane_index() % 8 * 4; i < (2 + num_users) * kWidth; i += kPrepareWarps * 32) {
     const int part = min(i / kWidth, 2);
     const int head = user(i / kWidth - part);
     const int column = i % kWidth;
-    float* out = part < 2 ? &shared.mixed[part][0][column] : &job.values[place(head)].values[0][column];
-    float largest = 0;
-    convolve(job, first_token, head, part * kWidth + column, [&](int token, float y) {
-      out[token * (part < 2 ? kWidth : kWidth + 4)] = y;
-      largest = fmaxf(largest, fabsf(y));
+    float* out = part < 2 ? &shared.mixed[part][run][column] : &job.values[place(head)].values[run][column];
+    float4 largest{};
+    convolve(job, first_token + run, head, part * kWidth + column, [&](int token, float4 y) {
+      at<float4>(out + token * (part < 2 ? kWidth : kWidth + 4)) = y;
+      largest = map([](float most, float x) { return fmaxf(most, fabsf(x)); }, largest, y);
     });
-    if (part == 2) job.largest[place(head) * kWidth + column] = largest;
+    if (part < 2) continue;
+    for (const int distance : {8, 16})
+      largest = map([&](float most) { return fmaxf(most, __shfl_xor_sync(kAllLanes, most, distance)); }, largest);
+    if (run == 0) at<float4>(job.largest + place(head) * kWidth + column) = largest;
   }
   __syncthreads();
 
@@ -183,7 +205,8 @@ __global__ void __launch_bounds__(kPrepareWarps* kWarpSize, 3)
   }
   __syncthreads();
 
-  for (int i = warp_index(); i < num_users; i += kPrepareWarps)
+#pragma unroll 1
+  for (int i = uniform_warp_index(); i < num_users; i += kPrepareWarps)
     solve(job, first_token, user(i), shared, job.values[place(user(i))]);
 }
 
@@ -255,7 +278,7 @@ BASALT_DEVICE void carry_state(const Chunks<kWidth>& job, WalkShared<kWidth>& sh
     float& of_row = row < 8 ? largest.x : largest.y;
     of_row = fmaxf(of_row, fabsf(x));
   });
-#pragma unroll 8
+#pragma unroll 16
   for (int chunk = lane_index() % 4; chunk < job.num_chunks; chunk += 4) {
     const float* own = job.largest + (head * job.num_chunks + chunk) * kWidth + warp_index() * 16 + lane_index() / 4;
     largest = {fmaxf(largest.x, own[0]), fmaxf(largest.y, own[8])};
@@ -295,21 +318,27 @@ BASALT_DEVICE void finish_chunks(const Chunks<kWidth>& job, WalkShared<kWidth>& 
   };
   for (int chunk = 0; chunk < job.num_stages; ++chunk) request(chunk);
 
-  // A thread has four values of each of its tokens.
-  constexpr int kLanes = kWidth / 4;
-  constexpr int kTokens = kChunk * kLanes / kFinishers;
-  const int column = thread % kLanes * 4;
-  const auto token_of = [&](int chunk, int i) { return chunk * kChunk + (i * kFinishers + thread) / kLanes; };
+  // Eight threads share a token, and take four values at a time.
+  constexpr int kPasses = kChunk * 8 / kFinishers;
+  constexpr int kQuads = kWidth / 32;
+  const int column = thread % 8 * 4;
+  const auto token_of = [&](int chunk, int pass) { return chunk * kChunk + (pass * kFinishers + thread) / 8; };
   const auto place = [&](int token) {
     return (static_cast<size_t>(token) * op.num_value_heads + head) * kWidth + column;
   };
-  const auto load_z = [&](int chunk, int i) {
-    return at<float4>(op.z + place(min(token_of(chunk, i), job.num_tokens - 1)));
-  };
-  const float4 gain = at<float4>(op.norm.gain + column);
-  float4 z[kTokens];
+  const auto load = [](float4(&quads)[kQuads], const float* first) {
 #pragma unroll
-  for (int i = 0; i < kTokens; ++i) z[i] = load_z(0, i);
+    for (int i = 0; i < kQuads; ++i) quads[i] = at<float4>(first + 32 * i);
+  };
+  float4 z[kPasses][kQuads];
+  const auto load_z = [&](int chunk) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass)
+      load(z[pass], op.z + place(min(token_of(chunk, pass), job.num_tokens - 1)));
+  };
+  float4 gains[kQuads];
+  load(gains, op.norm.gain + column);
+  load_z(0);
 
   for (int index = thread; index < 3 * kWidth; index += kFinishers) {
     Convolution convolution;
@@ -322,30 +351,33 @@ BASALT_DEVICE void finish_chunks(const Chunks<kWidth>& job, WalkShared<kWidth>& 
 
   for (int chunk = 0; chunk < job.num_chunks; ++chunk) {
     const int stage = chunk % job.num_stages;
-    float4 gates[kTokens];
+    float4 gates[kPasses][kQuads];
 #pragma unroll
-    for (int i = 0; i < kTokens; ++i)
-      gates[i] = map([&](float z_of_x, float gain_of_x) { return gain_of_x * output_gate(op, z_of_x); }, z[i], gain);
-#pragma unroll
-    for (int i = 0; i < kTokens; ++i) z[i] = load_z(chunk + 1, i);
+    for (int i = 0; i < kPasses * kQuads; ++i) {
+      gates[i / kQuads][i % kQuads] = map([&](float x, float gain) { return gain * output_gate(op, x); },
+                                          z[i / kQuads][i % kQuads], gains[i % kQuads]);
+    }
+    load_z(chunk + 1);
 
     shared.advanced[stage].wait(chunk / job.num_stages % 2);
-    float4 outputs[kTokens];
+    float4 outputs[kPasses][kQuads];
 #pragma unroll
-    for (int i = 0; i < kTokens; ++i)
-      outputs[i] = at<float4>(&shared.stages[stage].values.values[token_of(0, i)][column]);
+    for (int pass = 0; pass < kPasses; ++pass)
+      load(outputs[pass], &shared.stages[stage].values.values[token_of(0, pass)][column]);
     NamedBarrier{1, kFinishers}.sync();
     request(chunk + job.num_stages);
 
 #pragma unroll
-    for (int i = 0; i < kTokens; ++i) {
-      const float4 o = outputs[i];
-      const float factor = inverse_rms(reduce_lanes<kLanes>(dot(o, o), Sum{}), kWidth, op.norm.epsilon);
-      outputs[i] = map([&](float x, float gate) { return x * factor * gate; }, o, gates[i]);
-    }
+    for (int pass = 0; pass < kPasses; ++pass) {
+      float squares = 0;
+      for (const float4& quad : outputs[pass]) squares += dot(quad, quad);
+      const float factor = inverse_rms(reduce_lanes<8>(squares, Sum{}), kWidth, op.norm.epsilon);
+      if (token_of(chunk, pass) >= job.num_tokens) continue;
+      float* out = op.out + place(token_of(chunk, pass));
 #pragma unroll
-    for (int i = 0; i < kTokens; ++i) {
-      if (token_of(chunk, i) < job.num_tokens) at<float4>(op.out + place(token_of(chunk, i))) = outputs[i];
+      for (int i = 0; i < kQuads; ++i)
+        at<float4>(out + 32 * i) =
+            map([&](float x, float gate) { return x * factor * gate; }, outputs[pass][i], gates[pass][i]);
     }
   }
 }

@@ -20,13 +20,13 @@ __global__ void __launch_bounds__(kThreads) mix_kernel(const __grid_constant__ M
   take_turn();
   const PlainRows& residual = job.mix.residual;
   const int token = blockIdx.x;
-#pragma unroll 1
-  for (int column = 4 * threadIdx.x; column < residual.width; column += 4 * kThreads) {
+  if (const int column = 4 * (blockIdx.y * kThreads + threadIdx.x); column < residual.width) {
     MixDestination<float4>(job.mix, token, column).write(job.mix, [&](int stream) {
       return load_four(job.gate_logits, token, stream * residual.width + column);
     });
   }
-  if (threadIdx.x < residual.num_streams) write_stream_weight(job.mix, token * residual.num_streams + threadIdx.x);
+  if (blockIdx.y == 0 && threadIdx.x < residual.num_streams)
+    write_stream_weight(job.mix, token * residual.num_streams + threadIdx.x);
 }
 
 struct SplitSums {
@@ -95,7 +95,7 @@ void mix(Queue& queue, int num_tokens, const StreamMix& mix) {
   const Target up{mix.up};
   const HalfResults logits = HalfResults::in_scratch(queue, low.rows, mix.up);
   multiply(queue, low.rows, low.tiles, {&up, 1}, {&logits, 1});
-  queue.launch(mix_kernel, {num_tokens, kThreads}, {mix, logits});
+  queue.launch(mix_kernel, {dim3(num_tokens, ceil_div(mix.residual.width, 4 * kThreads)), kThreads}, {mix, logits});
 }
 
 }  // namespace basalt::cuda::prompt

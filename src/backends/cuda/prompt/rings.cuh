@@ -111,13 +111,15 @@ struct Cursor {
   }
 };
 
-BASALT_DEVICE void init_rings(const Product& product, int num_warps) {
+// Every lane that reads a stage releases it; for the tensor cores, one lane of a warp does so in each block.
+template <BlockShape kShape>
+BASALT_DEVICE void init_rings(const Product& product) {
   Control& control = Control::get();
   if (const int stage = warp_index(); stage < kMaxStages && lane_index() == 0) {
     control.activations.full[stage].init_for_copies(product.bulk);
-    control.activations.empty[stage].init(num_warps * product.cluster);
+    control.activations.empty[stage].init(kShape.warps * (kShape.wgmma ? product.cluster : kWarpSize));
     control.weights.full[stage].init_for_copies(product.bulk);
-    control.weights.empty[stage].init(num_warps);
+    control.weights.empty[stage].init(kShape.warps * kWarpSize);
     fence_bulk_copies();
   }
   if (product.cluster > 1) return sync_cluster();
@@ -213,8 +215,7 @@ class Reader {
         weights += run_bytes;
         left -= kSteps;
       } while (left > left_after);
-      __syncwarp();
-      if (lane_index() == 0) Control::get().weights.empty[weights_.stage].arrive();
+      Control::get().weights.empty[weights_.stage].arrive();
       weights_.advance(product_.weights);
     } while (left > 0);
   }
@@ -232,8 +233,7 @@ class Reader {
     if constexpr (kShape.wgmma) {
       if (lane_index() < product_.cluster) empty.arrive_in_block(lane_index());
     } else {
-      __syncwarp();
-      if (lane_index() == 0) empty.arrive();
+      empty.arrive();
     }
   }
 

@@ -172,7 +172,7 @@ BASALT_DEVICE void multiply_pieces(const Product& product) {
 template <BlockShape kShape>
 BASALT_DEVICE void run_block(const Product& product) {
   if constexpr (!kShape.wgmma || wgmma::kAvailable) {
-    init_rings(product, kShape.warps);
+    init_rings<kShape>(product);
     const int fetcher = uniform_warp_index() - kShape.warps;
     if (fetcher < 0) {
       if constexpr (kShape.wgmma) wgmma::grow_registers<kShape == kWide ? 232 : 112>();
