@@ -30,9 +30,19 @@ class Fill {
       return;
     }
 #endif
+    constexpr int kRowBytes = kWarpSize * 16;
+    constexpr int kRows = 8;
+    std::byte* own_to = &at<std::byte>(to) + lane_index() * 16;
+    const std::byte* own_from = &at<std::byte>(from) + lane_index() * 16;
 #pragma unroll 1
-    for (int i = lane_index() * 16; i < size_bytes; i += kWarpSize * 16)
-      copy_16_async(&at<std::byte>(to) + i, &at<std::byte>(from) + i);
+    for (int left = size_bytes - lane_index() * 16; left > 0; left -= kRows * kRowBytes) {
+#pragma unroll
+      for (int i = 0; i < kRows * kRowBytes; i += kRowBytes) {
+        if (i < left) copy_16_async(own_to + i, own_from + i);
+      }
+      own_to += kRows * kRowBytes;
+      own_from += kRows * kRowBytes;
+    }
   }
 
   // For a cluster of two blocks that want the same copy: each fetches one half for both.

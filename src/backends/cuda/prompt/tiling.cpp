@@ -165,14 +165,18 @@ void multiply(Queue& queue, const HalfRows& input, TokenTiles tiles, std::span<c
   if (tiles.list != nullptr) {
     const bool tall = tiles.capacity <= kTall.max_tokens() && queue.tuning().prompt_warps != kWide.warps &&
                       allows_tall(queue, targets);
-    return launch(queue, input, tiles, {tall ? kTall : usual_shape(queue), tiles.capacity, num_steps}, targets, halves);
+    launch(queue, input, tiles, {tall ? kTall : usual_shape(queue), tiles.capacity, num_steps}, targets, halves);
+    return;
   }
 
   const Tiling tiling = choose_tiling(queue, tiles.num_tokens, targets, halves.empty());
   tiles.capacity = tiling.tokens;
   tiles.max_count = ceil_div(tiles.num_tokens, tiling.tokens);
   const int num_splits = ceil_div(num_steps, tiling.split_steps);
-  if (num_splits == 1) return launch(queue, input, tiles, tiling, targets, halves);
+  if (num_splits == 1) {
+    launch(queue, input, tiles, tiling, targets, halves);
+    return;
+  }
 
   std::vector<Target> partial(targets.begin(), targets.end());
   for (Target& target : partial)

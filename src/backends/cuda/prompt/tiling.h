@@ -63,7 +63,7 @@ struct Product {
   HalfRows input;
   TokenTiles tiles = {};
   int num_parts = 0;  // Without the stand-ins.
-  Part parts[kMaxTargets] = {};
+  std::array<Part, kMaxTargets> parts = {};
   int num_bands = 0;
   int num_steps = 0;
   int num_splits = 1;
