@@ -25,12 +25,13 @@ constexpr std::string_view kAmx = "AMX";
 // Linux lends the matrix registers only to a process that asks for them.
 bool obtain_amx() {
 #if HWY_ARCH_X86_64 && HWY_OS_LINUX
+  constexpr unsigned kHasAmxBf16 = 1 << 22;
   constexpr int kRequestPermission = 0x1023;
   constexpr int kTileData = 18;
   std::array<unsigned, 4> words = {};
   auto& [eax, ebx, ecx, edx] = words;
   __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx);
-  return (edx & bit_AMX_BF16) != 0 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  return (edx & kHasAmxBf16) != 0 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 #else
   return false;
 #endif
@@ -38,12 +39,11 @@ bool obtain_amx() {
 
 // Of all that NEON_BF16 stands for, the kernels use only the dot products, which many more processors have.
 int64_t supported_targets() {
-  int64_t targets = hwy::SupportedTargets();
 #if HWY_ARCH_ARM_A64 && HWY_OS_LINUX
   constexpr auto kNeeded = HWCAP_ASIMDDP | HWCAP_ASIMDHP;
-  if ((getauxval(AT_HWCAP) & kNeeded) == kNeeded) targets |= HWY_NEON_BF16;
+  if ((getauxval(AT_HWCAP) & kNeeded) == kNeeded) return (hwy::SupportedTargets() | HWY_NEON_BF16) & HWY_TARGETS;
 #endif
-  return targets & HWY_TARGETS;
+  return hwy::SupportedTargets() & HWY_TARGETS;
 }
 
 struct InstructionSet {

@@ -70,13 +70,17 @@ void multiply(const Rows& rows, const Activations& input, Tokens tokens, float* 
   const auto size = static_cast<ptrdiff_t>(tile_bytes(matrix.source, matrix.widened));
   const auto run = [&](const std::byte* tiles, int num_tiles) {
     const Product product{matrix.source.type, matrix.widened, tiles, size, num_tiles, input, tokens, out, out_stride};
-    if (input.rounded != nullptr) return multiply_rounded(product, scratch);
-    (is_quantized(matrix) ? multiply_quantized : multiply_floats)(product);
+    if (input.rounded != nullptr) {
+      multiply_rounded(product, scratch);
+    } else {
+      (is_quantized(matrix) ? multiply_quantized : multiply_floats)(product);
+    }
   };
   const int first = rows.first / kTileRows;
   const int end = first + ceil_div(rows.count, kTileRows);
   if (matrix.packed) {
-    return run(matrix.packed.get() + (rows.index * tiles_per_matrix(matrix.source) + first) * size, end - first);
+    run(matrix.packed.get() + (rows.index * tiles_per_matrix(matrix.source) + first) * size, end - first);
+    return;
   }
 
   // Tiles that are packed on the way meet the same kernels, and so give the same bits.

@@ -38,6 +38,7 @@ void read_ahead(std::span<const std::byte> mapped) {
   const std::byte* end = mapped.data() + mapped.size();
   const std::byte* page = mapped.data() - reinterpret_cast<uintptr_t>(mapped.data()) % sysconf(_SC_PAGESIZE);
   for (; page < end; page += kRequestBytes) {
+    // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): this advice changes nothing.
     madvise(const_cast<std::byte*>(page), std::min(kRequestBytes, end - page), MADV_WILLNEED);
   }
 }
