@@ -54,9 +54,8 @@ struct Exponential {
   static constexpr int kDegree = 6;
 
   BASALT_PORTABLE static constexpr float coefficient(int power) {
-    float factorial = 1;
-    for (int i = 2; i <= power; ++i) factorial *= static_cast<float>(i);
-    return 1 / factorial;
+    constexpr float kFactorials[kDegree + 1] = {1, 1, 2, 6, 24, 120, 720};
+    return 1 / kFactorials[power];
   }
 };
 
