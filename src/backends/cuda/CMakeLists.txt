@@ -17,7 +17,7 @@ basalt_library(cuda
     draft.cu expand.cu features.cu ngrams.cu pack.cu route.cu sample.cu
     prompt/convert.cu prompt/delta_rule.cu prompt/experts.cu prompt/project.cu
     prompt/tiled_portable.cu prompt/tiled_tall.cu prompt/tiled_wide.cu prompt/tiling.cpp
-    window/delta_rule.cu window/down.cu window/experts.cu window/gate_up.cu window/mix.cu window/plan.cu window/project.cu
+    window/delta_rule.cu window/experts.cu window/kernel.cu window/mix.cu window/plan.cu window/project.cu
   # The static runtime looks for the driver only when it is called, so the program also runs without a GPU.
   PUBLIC basalt_ops CUDA::cudart_static)
 # As on the host, a fused multiply-add is always written as one.

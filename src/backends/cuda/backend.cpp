@@ -20,11 +20,11 @@ Stream make_stream() {
 
 std::vector<Knob> knobs_of(Tuning& tuning) {
   return {
-      {"window_warps", Phase::kDecode, {8, 10, 12}, &tuning.window_warps},
-      {"window_shared_kib", Phase::kDecode, {72, 112, 224}, &tuning.window_shared_kib},
+      {"shared_skew_kib", Phase::kDecode, {0, 16, 40}, &tuning.shared_skew_kib},
       {"fused_input_size", Phase::kDecode, {0, 8192, 32768}, &tuning.fused_input_size},
-      {"item_segments", Phase::kDecode, {0, 1, 2, 5}, &tuning.item_segments},
-      {"prefetch_kib", Phase::kDecode, {8, 16, 128}, &tuning.prefetch_kib},
+      {"spread", Phase::kDecode, {0, 1, 2, 5}, &tuning.spread},
+      {"prefetch_kib", Phase::kDecode, {16, 24, 128}, &tuning.prefetch_kib},
+      {"routed_kib", Phase::kDecode, {24, 48, 128}, &tuning.routed_kib},
       {"prompt_tokens", Phase::kPrompt, {0, 32, 128, 256}, &tuning.prompt_tokens},
       {"prompt_warps", Phase::kPrompt, {0, 16, 8}, &tuning.prompt_warps},
       {"prompt_cluster", Phase::kPrompt, {0, 1, 2}, &tuning.prompt_cluster},

@@ -65,6 +65,9 @@ Device::Device(bool portable) {
   } else {
     features_ = kernel_features();
   }
+  num_clusters_[1] = num_multiprocessors_;
+  for (int size = 2; size <= kMaxCluster && modern(); ++size)
+    num_clusters_.at(size) = count_clusters(size, shared_bytes_per_block_);
 
   counters_ = allocate_device(kNumCounters * sizeof(unsigned));
   check(cudaMemset(counters_.get(), 0, kNumCounters * sizeof(unsigned)), "clear memory");

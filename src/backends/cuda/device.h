@@ -24,6 +24,11 @@ struct KernelFeatures {
 // Throws if there is no GPU, or this build has no code for it.
 KernelFeatures kernel_features();
 
+inline constexpr int kMaxCluster = 8;
+
+// How many clusters of `size` blocks a modern GPU runs at once, if each block takes `shared_bytes`.
+int count_clusters(int size, int shared_bytes);
+
 // What kernels and their plans need to know of the current GPU, and the codebooks in its memory.
 class Device {
  public:
@@ -33,6 +38,9 @@ class Device {
   const std::string& name() const { return name_; }
   int num_multiprocessors() const { return num_multiprocessors_; }
   int shared_bytes_per_block() const { return shared_bytes_per_block_; }
+
+  // How many clusters of `size` blocks fit with a block to a multiprocessor. Only a modern GPU has larger ones than 1.
+  int num_clusters(int size) const { return num_clusters_[size]; }
 
   bool modern() const { return features_.modern; }
   bool has_wgmma() const { return features_.has_wgmma; }
@@ -51,6 +59,7 @@ class Device {
   std::string name_;
   int num_multiprocessors_ = 0;
   int shared_bytes_per_block_ = 0;
+  std::array<int, kMaxCluster + 1> num_clusters_ = {};
   KernelFeatures features_;
   Buffer counters_;
   std::vector<Buffer> grid_memory_;

@@ -20,4 +20,14 @@ KernelFeatures kernel_features() {
   return {.modern = attributes.ptxVersion >= 90, .has_wgmma = attributes.maxThreadsPerBlock == 64};
 }
 
+int count_clusters(int size, int shared_bytes) {
+  check(cudaFuncSetAttribute(marker, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes), "query the GPU");
+  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {static_cast<unsigned>(size), 1, 1};
+  const cudaLaunchConfig_t config{dim3(size), dim3(32), static_cast<size_t>(shared_bytes), nullptr, &cluster, 1};
+  int count = 0;
+  check(cudaOccupancyMaxActiveClusters(&count, marker, &config), "query the GPU");
+  return count;
+}
+
 }  // namespace basalt::cuda

@@ -32,6 +32,12 @@ BASALT_DEVICE void dispatch(int index, Body body) {
 // Octet 2u + h of a lane lies in unit u and row 2g + h.
 inline constexpr int kOctets = 4;
 
+// Whose shares a lane takes: its own, and those of its pair of rows.
+struct Owner {
+  int lane;
+  int pair = lane / 4;
+};
+
 // A share of kQuads groups of four kBits-bit fields for each step and each of kOwners owners: lanes, or pairs of rows.
 // The four fields of a quad lie in the four bytes of a word, so that one shift and one mask extract them all.
 template <int kStart, int kBits, int kQuads, int kOwners, int kSteps>
@@ -100,13 +106,15 @@ struct Plane {
 
 // A table of Device::grid, with its levels in registers.
 struct Codebook {
-  const uint32_t* entries;
+  const std::byte* base;
+  uint32_t offset;  // From there to the table. It is added in passing, where a pointer would take an instruction.
   uint2 levels;
 
   template <class Share>
-  BASALT_DEVICE static Codebook of(const uint32_t* table) {
+  BASALT_DEVICE static Codebook of(const void* base, uint32_t offset = 0) {
     if constexpr (Share::kGridEntries == 0) return {};
-    return {table, at<uint2>(table + Share::kGridEntries)};
+    const auto* bytes = static_cast<const std::byte*>(base);
+    return {bytes, offset, at<uint2>(bytes + offset + Share::kGridEntries * sizeof(uint32_t))};
   }
 };
 
@@ -162,28 +170,31 @@ struct StepOf<Format> {
   DMin dmin;
 
   template <class Visit>
-  BASALT_DEVICE void for_each_plane(int step, int lane, Visit visit) {
-    visit(main, step, lane);
-    visit(rest, step, lane);
-    visit(signs, step, lane);
-    visit(scales, step, lane / 4);
-    visit(mins, step, lane / 4);
-    visit(d, 0, lane / 4);
-    visit(dmin, 0, lane / 4);
+  BASALT_DEVICE void for_each_plane(int step, Owner owner, Visit visit) {
+    visit(main, step, owner.lane);
+    visit(rest, step, owner.lane);
+    visit(signs, step, owner.lane);
+    visit(scales, step, owner.pair);
+    visit(mins, step, owner.pair);
+    visit(d, 0, owner.pair);
+    visit(dmin, 0, owner.pair);
   }
 
   // Step number `step` from `first`, which is the start of a slab.
   BASALT_DEVICE static StepOf load(const std::byte* first, unsigned step, int lane) {
+    return load(first, step, Owner{lane});
+  }
+  BASALT_DEVICE static StepOf load(const std::byte* first, unsigned step, Owner owner) {
     const std::byte* slab = first + step / kSteps * kSlabBytes;
     StepOf result;
-    result.for_each_plane(step % kSteps, lane,
-                          [&](auto& plane, int in_slab, int owner) { plane.load(slab, in_slab, owner); });
+    result.for_each_plane(step % kSteps, owner,
+                          [&](auto& plane, int in_slab, int index) { plane.load(slab, in_slab, index); });
     return result;
   }
 
   BASALT_DEVICE void store(std::byte* first, unsigned step, int lane) {
     std::byte* slab = first + step / kSteps * kSlabBytes;
-    for_each_plane(step % kSteps, lane, [&]<class P>(P& plane, int in_slab, int owner) {
+    for_each_plane(step % kSteps, {lane}, [&]<class P>(P& plane, int in_slab, int owner) {
       if (P::kEnd <= Signs::kEnd || lane % 4 == 0) plane.store(slab, in_slab, owner);
     });
   }
@@ -206,11 +217,7 @@ struct StepOf<Format> {
         rest.put(field, code >> 8);
       }
     }
-    for (int i = 0; i < 8; ++i) {
-      if constexpr (kWidth == 4) signs.put(octet * 8 + i, unit.signs >> (first + i));
-      if constexpr (kWidth == 8)
-        signs.words[0] |= (unit.signs >> (first + i) & 1) << (4 * i + octet);  // In selectors too.
-    }
+    for (int i = 0; i < 8; ++i) signs.words[0] |= (unit.signs >> (first + i) & 1) << (4 * i + octet);  // Likewise.
     for (int span = 0; span < kSpans; ++span) {
       scales.put(span * 4 + octet, unit.scale[span] >> (kScales == Scales::kOddNibbles ? 1 : 0));
       mins.put(span * 4 + octet, unit.min[span]);
@@ -226,34 +233,41 @@ struct StepOf<Format> {
       const auto quad = [&](int i) { return main.template quad<8 - kMainBits>(i) | rest.template quad<kShift>(i); };
       return {quad(2 * octet) ^ kToggle, quad(2 * octet + 1) ^ kToggle};
     } else if constexpr (kCodes == Codes::kLevels) {
-      const uint32_t codes = main.words[octet];
-      const uint32_t within_half = codes & 0x77777777;
-      const uint32_t which_half = (codes >> 1 & 0x44444444) | 0x32103210;
-      const auto quad = [&](int shift) {
-        return permute(permute(in_register(kLevels<0> ^ kToggle), kLevels<4> ^ kToggle, within_half >> shift),
-                       permute(in_register(kLevels<8> ^ kToggle), kLevels<12> ^ kToggle, within_half >> shift),
-                       which_half >> shift);
-      };
-      return {quad(0), quad(16)};
+      const uint2 low = level_term(octet, 0);
+      const uint2 high = level_term(octet, 1);
+      return {((low.x & ~kFlip) + high.x) ^ kFlip ^ kToggle, ((low.y & ~kFlip) + high.y) ^ kFlip ^ kToggle};
     } else if constexpr (kWidth == 8) {
-      const uint32_t code = index(octet);
-      uint32_t selectors = grid.entries[kCodes == Codes::kNudgedGrid ? code % kGridEntries : code];
-      if constexpr (kCodes == Codes::kNudgedGrid) {
-        selectors += code / kGridEntries * kOtherLevels;
-      } else {
-        selectors |= (octet < 2 ? signs.words[0] << (2 - octet) : signs.words[0] >> (octet - 2)) & kOtherLevels;
-      }
+      const uint32_t entry = entry_of(octet, grid);
+      const uint32_t selectors = kCodes == Codes::kNudgedGrid ? entry + nudge(octet) * kOtherLevels
+                                                              : select_bits(shifted_signs(octet), entry, kOtherLevels);
       const uint2 levels = {in_register(grid.levels.x ^ kToggle), grid.levels.y ^ kToggle};
-      return {permute(levels.x, levels.y, selectors), permute(levels.x, levels.y, selectors >> 16)};
+      return {permute(levels.x, levels.y, selectors), permute(levels.x, levels.y, half_word(selectors, 1))};
     } else {
-      // -x is ~x + 1, and no magnitude is zero, so no carry leaves its byte. A mask of 0xFF times -0x01010101 is
-      // that 1.
+      // No magnitude is zero or above 127, so each byte of 0x01010100 minus the entry is its negation.
+      const uint32_t selectors = select_bits(shifted_signs(octet), 0x32103210, kOtherLevels);
       const auto quad = [&](int i) {
-        const uint32_t negative = permute(signs.words[0] << (7 - i), 0, 0xBA98);
-        return (grid.entries[index(i)] ^ negative ^ kToggle) + negative * -kEachByte;
+        const uint32_t entry = entry_of(2 * octet + i, grid);
+        return permute(entry + kToggle, 0x01010100 - kToggle - entry, i == 0 ? selectors : half_word(selectors, 1));
       };
-      return {quad(2 * octet), quad(2 * octet + 1)};
+      return {quad(0), quad(1)};
     }
+  }
+
+  // With 16 levels, an octet is the sum of two terms, each a permutation of 8 levels. Where a code names one of the
+  // other 8, the permutation yields a sign instead: -1 in term 0, whose levels are negative, and 0 in term 1.
+  BASALT_DEVICE uint2 level_term(int octet, int term) const {
+    const uint32_t codes = main.words[octet] ^ (term == 0 ? 0 : 0x88888888);
+    const uint32_t low = in_register(term == 0 ? kLevels<0> : kLevels<8>);
+    const uint32_t high = term == 0 ? kLevels<4> : kLevels<12>;
+    static_assert((kLevels<0> & kLevels<4> & ~kLevels<8> & ~kLevels<12> & kFlip) == kFlip);
+    return {permute(low, high, codes), permute(low, high, half_word(codes, 1))};
+  }
+
+  // The scale of an octet's row in one span of its unit.
+  BASALT_DEVICE int scale(int span, int octet) const {
+    if constexpr (kScales == Scales::kNone) return 1;
+    return kScales == Scales::kOddNibbles ? signed_byte(scales.quad(span), octet, 2, 1)
+                                          : signed_byte(scales.quad(span), octet);
   }
 
   // The scales, or mins, of the four octets' rows in one span of their units, a byte for each.
@@ -262,10 +276,6 @@ struct StepOf<Format> {
     return kScales == Scales::kOddNibbles ? scales.template quad<1>(span) | kEachByte : scales.quad(span);
   }
   BASALT_DEVICE uint32_t min_bytes(int span) const { return kScales == Scales::kNone ? kEachByte : mins.quad(span); }
-
-  BASALT_DEVICE static int signed_byte(uint32_t bytes, int index) {
-    return kScales == Scales::kNone ? 1 : static_cast<int>(permute(bytes, 0, 0x8880 + 0x1111 * index));
-  }
 
   // Those of the span that holds this lane's own octets.
   BASALT_DEVICE uint32_t own_scales(int lane) const {
@@ -282,9 +292,10 @@ struct StepOf<Format> {
   // weight = x * integer + y
   BASALT_DEVICE float2 affine(int octet, int lane) const {
     const auto of_row = [&](float2 pair) { return octet % 2 == 0 ? pair.x : pair.y; };
-    const float slope = of_row(d_of(octet / 2)) * kDFactor * signed_byte(own_scales(lane), octet);
+    const auto own = [&](uint32_t bytes) { return kScales == Scales::kNone ? 1 : signed_byte(bytes, octet); };
+    const float slope = of_row(d_of(octet / 2)) * kDFactor * own(own_scales(lane));
     if constexpr (!kHasMin) return {slope, 0};
-    return {slope, of_row(dmin_of(octet / 2)) * signed_byte(own_mins(lane), octet)};
+    return {slope, of_row(dmin_of(octet / 2)) * own(own_mins(lane))};
   }
 
   // Both conversions place a byte in the low bits of a number whose last place is 2^-kShift, and subtract the rest.
@@ -342,15 +353,35 @@ struct StepOf<Format> {
                       as_half2((kExponent | kSignBit) * 0x10001));
   }
 
+  // Four levels. The upper eight are one too large, which makes up for the other term's -1.
   template <int kFirst>
   static constexpr uint32_t kLevels =
       std::bit_cast<uint32_t>(std::array{Format::kCodebook[kFirst], Format::kCodebook[kFirst + 1],
-                                         Format::kCodebook[kFirst + 2], Format::kCodebook[kFirst + 3]});
+                                         Format::kCodebook[kFirst + 2], Format::kCodebook[kFirst + 3]}) +
+      kFirst / 8 * kEachByte;
 
-  // Code number `field` of a grid format.
-  BASALT_DEVICE uint32_t index(int field) const {
-    const int byte = field % 4;
-    return permute(main.words[field / 4], rest.quad(field / 4), 0xCC40 + 0x1111 * byte);
+  // An octet's signs, each at the bit of a selector that chooses between a permutation's operands.
+  BASALT_DEVICE uint32_t shifted_signs(int octet) const {
+    return octet < 2 ? signs.words[0] << (2 - octet) : signs.words[0] >> (octet - 2);
+  }
+
+  // The grid's entry for code number `field`.
+  BASALT_DEVICE uint32_t entry_of(int field, const Codebook& grid) const {
+    constexpr int kSize = sizeof(uint32_t);
+    const uint32_t low = main.words[field / 4];
+    const uint32_t high = rest.quad(field / 4) & (kGridEntries - 1 >> 8) * kEachByte;
+    const uint32_t two_codes = permute(low, high, field % 4 < 2 ? 0x5140 : 0x7362);
+    return at<uint32_t>(grid.base + (kRestBits == 0 ? unsigned_byte(low, field % 4, kSize, grid.offset)
+                                                    : half_word(two_codes, field % 2, kSize, grid.offset)));
+  }
+
+  // The top bit of a nudged grid's code.
+  BASALT_DEVICE uint32_t nudge(int field) const {
+    if constexpr (kCodes != Codes::kNudgedGrid) {
+      return 0;
+    } else {
+      return unsigned_byte(rest.quad(field / 4) >> (kRestBits - 1) & kEachByte, field % 4);
+    }
   }
 };
 
@@ -376,25 +407,21 @@ struct StepOf<Format> {
   }
 
   BASALT_DEVICE void gather(int octet, const Format* row, int column) {
-    for (int i = 0; i < kOctetWords; ++i) numbers.words[octet * kOctetWords + i] = (&at<uint32_t>(row + column))[i];
+    for (int i = 0; i < kOctetWords; ++i) numbers.words[place(octet, i)] = (&at<uint32_t>(row + column))[i];
   }
 
   // The octet of a 16-bit format, as stored.
-  BASALT_DEVICE uint4 raw(int octet) const {
-    const uint32_t* words = numbers.words + 4 * octet;
-    return {words[0], words[1], words[2], words[3]};
-  }
+  BASALT_DEVICE uint4 raw(int octet) const { return {word(octet, 0), word(octet, 1), word(octet, 2), word(octet, 3)}; }
 
   BASALT_DEVICE Octet floats(int octet, int /*lane*/, const Codebook& /*grid*/) const {
-    const uint32_t* words = numbers.words + octet * kOctetWords;
     Octet result;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       float2 pair;
       if constexpr (Format::kType == Type::kF32) {
-        pair = {__uint_as_float(words[2 * i]), __uint_as_float(words[2 * i + 1])};
+        pair = {__uint_as_float(word(octet, 2 * i)), __uint_as_float(word(octet, 2 * i + 1))};
       } else {
-        pair = Format::kType == Type::kF16 ? __half22float2(as_half2(words[i])) : widen_bfloats(words[i]);
+        pair = Format::kType == Type::kF16 ? __half22float2(as_half2(word(octet, i))) : widen_bfloats(word(octet, i));
       }
       result.at[2 * i] = pair.x;
       result.at[2 * i + 1] = pair.y;
@@ -405,6 +432,11 @@ struct StepOf<Format> {
   BASALT_DEVICE uint4 halves(int octet, int lane, const Codebook& grid) const {
     return round_to_halves(floats(octet, lane, grid));
   }
+
+ private:
+  // The words of a unit's two rows alternate, as a tensor-core fragment needs them.
+  BASALT_DEVICE static int place(int octet, int index) { return (octet / 2 * kOctetWords + index) * 2 + octet % 2; }
+  BASALT_DEVICE uint32_t word(int octet, int index) const { return numbers.words[place(octet, index)]; }
 };
 
 }  // namespace basalt::cuda

@@ -8,6 +8,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #define BASALT_DEVICE __device__ __forceinline__
 
@@ -17,10 +18,21 @@ inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
 BASALT_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
-// The same, but the compiler computes nothing from it ahead of this point, to be held in registers.
+// The value, computed by now and hidden from the optimizer, which would otherwise derive it anew at each use.
+template <class T>
+BASALT_DEVICE auto opaque(T value) {
+  if constexpr (std::is_floating_point_v<T>) {
+    asm volatile("" : "+f"(value));
+    return value;
+  } else {
+    int word = value;
+    asm volatile("" : "+r"(word));
+    return word;
+  }
+}
+// The lane's index, from which the compiler computes nothing ahead of this point, to be held in registers.
 BASALT_DEVICE int fresh_lane_index() {
-  int lane = lane_index();
-  asm volatile("" : "+r"(lane));
+  const int lane = opaque(lane_index());
   __builtin_assume(lane >= 0 && lane < kWarpSize);
   return lane;
 }
@@ -32,6 +44,16 @@ BASALT_DEVICE int uniform_warp_index() { return __shfl_sync(kAllLanes, warp_inde
 BASALT_DEVICE int uniform(int value) { return __reduce_max_sync(kAllLanes, value); }
 // The same value, which the compiler then holds in a vector register instead of moving it into one before each use.
 BASALT_DEVICE uint32_t in_register(uint32_t value) { return value + threadIdx.z; }
+// True in one lane of a converged warp, in a way that shows the compiler that the lane is alone.
+BASALT_DEVICE bool elect_one() {
+#if __CUDA_ARCH__ >= 900
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected != 0;
+#else
+  return lane_index() == 0;
+#endif
+}
 BASALT_DEVICE int num_warps() { return blockDim.x / kWarpSize; }
 
 BASALT_DEVICE std::byte* dynamic_shared() {
@@ -71,6 +93,32 @@ BASALT_DEVICE float power_of_two(int exponent) { return __uint_as_float((127 + e
 BASALT_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
   uint32_t result;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
+// The bits of `chosen` where `mask` has ones, and else those of `other`, in one instruction.
+BASALT_DEVICE uint32_t select_bits(uint32_t chosen, uint32_t other, uint32_t mask) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(result) : "r"(chosen), "r"(other), "r"(mask));
+  return result;
+}
+
+// Shifts, masks and permutations share one half-rate pipe, which bounds decoding. These take fields apart on the
+// multiplier instead: field `index` of a word, times `factor`, plus `addend`.
+BASALT_DEVICE uint32_t half_word(uint32_t word, int index, uint32_t factor = 1, uint32_t addend = 0) {
+  return __dp2a_lo(word, factor << 8 * index, addend);
+}
+BASALT_DEVICE uint32_t unsigned_byte(uint32_t word, int index, uint32_t factor = 1, uint32_t addend = 0) {
+  return __dp4a(word, factor << 8 * index, addend);
+}
+BASALT_DEVICE int signed_byte(uint32_t word, int index, int factor = 1, int addend = 0) {
+  return __dp4a(static_cast<int>(word), factor << 8 * index, addend);
+}
+
+// 1 or 0, in one instruction.
+BASALT_DEVICE float is_at_least(float a, float b) {
+  float result;
+  asm("set.ge.f32.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
   return result;
 }
 
@@ -151,6 +199,12 @@ BASALT_DEVICE unsigned count_arrival(unsigned* counter, unsigned count) {
 
 BASALT_DEVICE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
 
+BASALT_DEVICE void prefetch_range_to_l2(const void* pointer, int size_bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(pointer), "r"(size_bytes));
+#endif
+}
+
 BASALT_DEVICE void copy_16_async(void* to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
@@ -198,6 +252,19 @@ class Barrier {
   BASALT_DEVICE void init_for_copies(bool bulk) {
     init(bulk ? 1 : kWarpSize + 1);
     fence_bulk_copies();
+  }
+
+  BASALT_DEVICE void init_for_warp_copies(bool bulk) { init(bulk ? 1 : kWarpSize); }
+
+  // For a barrier whose one phase ends when so many bytes have been sent to it: see ClusterPlace.
+  BASALT_DEVICE void init_for_bytes(int size_bytes) {
+    init(1);
+#if __CUDA_ARCH__ >= 900
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1; fence.mbarrier_init.release.cluster;" ::"r"(
+                     shared_address(this)),
+                 "r"(size_bytes)
+                 : "memory");
+#endif
   }
 
   BASALT_DEVICE void arrive() {
@@ -276,6 +343,49 @@ class Barrier {
   uint64_t state_;
 };
 
+// A place in the shared memory of any block of the cluster, with the barrier there that counts the bytes sent to it.
+struct ClusterPlace {
+  uint32_t address;
+  uint32_t barrier;
+
+  BASALT_DEVICE static ClusterPlace here(const void* place, const Barrier& barrier) {
+    return {shared_address(place), shared_address(&barrier)};
+  }
+
+  BASALT_DEVICE ClusterPlace in_block(int rank) const {
+    ClusterPlace there = *this;
+#if __CUDA_ARCH__ >= 900
+    asm("mapa.shared::cluster.u32 %0, %0, %2; mapa.shared::cluster.u32 %1, %1, %2;"
+        : "+r"(there.address), "+r"(there.barrier)
+        : "r"(rank));
+#endif
+    return there;
+  }
+
+  // If `wanted`, sends a value, or without `is_sent` stores it in this block and leaves the barrier alone.
+  BASALT_DEVICE void put(float value, bool wanted, bool is_sent) const {
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %3, 0; @p st.shared.f32 [%0], %1;"
+#if __CUDA_ARCH__ >= 900
+        "setp.ne.u32 p, %4, 0; @p st.async.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];"
+#endif
+        "}" ::"r"(address),
+        "f"(value), "r"(barrier), "r"(int{wanted && !is_sent}), "r"(int{wanted && is_sent})
+        : "memory");
+  }
+
+  BASALT_DEVICE void put(int offset, float2 value, bool wanted, bool is_sent) const {
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %4, 0; @p st.shared.v2.f32 [%0], {%1, %2};"
+#if __CUDA_ARCH__ >= 900
+        "setp.ne.u32 p, %5, 0; @p st.async.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];"
+#endif
+        "}" ::"r"(address + offset),
+        "f"(value.x), "f"(value.y), "r"(barrier), "r"(int{wanted && !is_sent}), "r"(int{wanted && is_sent})
+        : "memory");
+  }
+};
+
 // A copy of a multiple of 16 bytes to shared memory. Its end completes a phase of `done`, which also publishes what the
 // lane wrote before.
 struct Copy {
@@ -283,6 +393,17 @@ struct Copy {
   const std::byte* from;
   int size_bytes;
   Barrier* done;
+
+  // The whole warp calls this with one copy, whose data is the first to leave the L2 cache. The barrier is one that
+  // `init_for_warp_copies` has set up.
+  BASALT_DEVICE void start_together(bool bulk) const {
+#if __CUDA_ARCH__ >= 900
+    if (bulk) return start(elect_one(), true, true);
+#endif
+#pragma unroll 1
+    for (int i = lane_index() * 16; i < size_bytes; i += kWarpSize * 16) copy_16_async(to + i, from + i);
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(done)) : "memory");
+  }
 
   // The whole warp calls this, and the copies of the lanes that have one start. Data that is `read_once` is the first
   // to leave the L2 cache.
@@ -329,11 +450,10 @@ struct IntSums {
 };
 
 template <bool kSignedA>
-BASALT_DEVICE IntSums mma_int8(uint4 a, uint2 b) {
-  IntSums c;
-#define BASALT_MMA(type)                                                                                        \
-  asm("mma.sync.aligned.m16n8k32.row.col.s32." type ".s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {0,0,0,0};" \
-      : "=r"(c.at[0]), "=r"(c.at[1]), "=r"(c.at[2]), "=r"(c.at[3])                                              \
+BASALT_DEVICE IntSums mma_int8(uint4 a, uint2 b, IntSums c = {}) {
+#define BASALT_MMA(type)                                                                                            \
+  asm("mma.sync.aligned.m16n8k32.row.col.s32." type ".s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+r"(c.at[0]), "+r"(c.at[1]), "+r"(c.at[2]), "+r"(c.at[3])                                                  \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
   if constexpr (kSignedA) {
     BASALT_MMA("s8");

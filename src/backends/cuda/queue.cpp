@@ -53,6 +53,7 @@ void Queue::launch_untyped(const void* kernel, const Grid& grid, const void* par
   if (grid.shared_bytes > device_.shared_bytes_per_block()) {
     fail("a kernel needs {} KiB of shared memory, more than {} has", ceil_div(grid.shared_bytes, 1024), device_.name());
   }
+  last_half_ = grid.half;
   if (rehearsing_) {
     rehearsed_grids_.push_back(grid);
     return;

@@ -8,11 +8,15 @@
 
 namespace basalt::cuda {
 
+// What a block takes more than half of, on its multiprocessor.
+enum class Half : uint8_t { kNeither, kMemory, kRegisters };
+
 struct Grid {
   dim3 blocks;
   int threads = 0;
   int shared_bytes = 0;
   int cluster = 1;  // Neighbours along x that run together. More than one needs a modern GPU.
+  Half half = Half::kNeither;
 };
 
 // Where an operation puts its kernels, and takes its scratch memory from.
@@ -29,6 +33,9 @@ class Queue {
 
   const Device& device() const { return device_; }
   const Tuning& tuning() const { return tuning_; }
+
+  // The kind of block that fits beside those of the last launch.
+  Half next_half() const { return last_half_ == Half::kMemory ? Half::kRegisters : Half::kMemory; }
 
   // Valid until `release_scratch`, with any contents.
   template <class T>
@@ -54,6 +61,7 @@ class Queue {
   std::byte* scratch_;
   size_t used_bytes_ = 0;
   size_t peak_bytes_ = 0;
+  Half last_half_ = Half::kNeither;
   bool rehearsing_ = false;
   std::vector<Grid> rehearsed_grids_;
 };

@@ -20,15 +20,15 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) route_kernel(const Routing 
   const int count = op.routes.per_token;
   const float* logits = op.logits + token * op.num_experts;
   int32_t* experts = op.routes.experts + token * count;
-  choose_experts(logits, op.num_experts, count, &at<uint64_t>(dynamic_shared()) + warp_index() * op.num_experts,
-                 experts);
+  choose_experts(logits, op.num_experts, count,
+                 &at<uint64_t>(dynamic_shared()) + warp_index() * candidate_room(op.num_experts), experts);
   weigh_experts(logits, count, experts, op.routes.weights + token * count);
 }
 
 }  // namespace
 
 void enqueue(Queue& queue, const Step& step, const Route& op) {
-  const int shared_bytes = kWarps * op.num_experts * sizeof(uint64_t);
+  const int shared_bytes = kWarps * candidate_room(op.num_experts) * sizeof(uint64_t);
   queue.launch(route_kernel, {ceil_div(step.num_tokens, kWarps), kWarps * kWarpSize, shared_bytes},
                {op, step.num_tokens});
 }

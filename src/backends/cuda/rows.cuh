@@ -30,7 +30,8 @@ BASALT_DEVICE Value scale_add(float factor, Value x, Value to) {
 }
 
 // For results that no other device must reproduce.
-BASALT_DEVICE float quick_sigmoid(float x) { return __fdividef(1, 1 + quick_exp2(x * -Exponential::kLog2E)); }
+BASALT_DEVICE float quick_inverse(float x) { return __fdividef(1, x); }
+BASALT_DEVICE float quick_sigmoid(float x) { return quick_inverse(1 + quick_exp2(x * -Exponential::kLog2E)); }
 BASALT_DEVICE float quick_silu(float x) { return x * quick_sigmoid(x); }
 
 // Each kind of rows has a `width`, and an octet is `load`ed from where `locate` says.
@@ -83,7 +84,8 @@ class Destination {
       : values_(output.values + static_cast<size_t>(token) * output.num_streams * num_rows + row),
         weights_(output.weights == nullptr ? nullptr : output.weights + token * output.num_streams),
         num_rows_(num_rows),
-        num_streams_(output.mode == Output::Mode::kStore ? 0 : output.num_streams) {
+        num_streams_(opaque(output.mode == Output::Mode::kStore ? 0 : output.num_streams)) {
+    compute_now(values_);
 #pragma unroll
     for (int c = 0; c < kEarly; ++c) {
       if (c >= num_streams_) break;
@@ -121,7 +123,13 @@ template <class Value>
 class MixDestination {
  public:
   MixDestination() = default;
-  BASALT_DEVICE MixDestination(const StreamMix& mix, int token, int column) : token_(token), column_(column) {
+  BASALT_DEVICE MixDestination(const StreamMix& mix, int token, int column)
+      : token_(token),
+        column_(column),
+        num_streams_(opaque(mix.residual.num_streams)),
+        mean_(opaque(quick_inverse(num_streams_))),
+        out_(mix.out + static_cast<size_t>(token) * mix.residual.width + column) {
+    compute_now(out_);
 #pragma unroll
     for (int c = 0; c < kEarly; ++c) early_[c] = normalized(mix, min(c, mix.residual.num_streams - 1));
   }
@@ -129,7 +137,7 @@ class MixDestination {
   // `gate_logits(c)` is up * low for stream c.
   template <class GateLogits>
   BASALT_DEVICE void write(const StreamMix& mix, GateLogits gate_logits) const {
-    const int num_streams = mix.residual.num_streams;
+    const int num_streams = num_streams_;
     Value sum{};
     const auto add = [&](Value logits, Value n) {
       sum = map([](float logit, float x, float to) { return fmaf(quick_sigmoid(logit), x, to); }, logits, n, sum);
@@ -143,8 +151,7 @@ class MixDestination {
     }
 #pragma unroll 1
     for (int c = kEarly; c < num_streams; ++c) add(gate_logits(c), normalized(mix, c));
-    at<Value>(mix.out + static_cast<size_t>(token_) * mix.residual.width + column_) =
-        scale(__fdividef(1, num_streams), sum);
+    at<Value>(out_) = scale(mean_, sum);
   }
 
  private:
@@ -159,6 +166,9 @@ class MixDestination {
 
   int token_;
   int column_;
+  int num_streams_;
+  float mean_;
+  float* out_;
   Value early_[kEarly];
 };
 

@@ -6,11 +6,11 @@ namespace basalt::cuda {
 // plan.
 struct Tuning {
   // Windows.
-  int window_warps = 12;        // Those that multiply.
-  int item_segments = 0;        // How many a warp takes at a time.
-  int window_shared_kib = 112;  // Two blocks fit a Hopper multiprocessor: one computes while the next stages weights.
-  int prefetch_kib = 16;        // What a block has in flight while it first fills its ring.
-  int fused_input_size = 8192;  // Up to so many values, each block prepares the input itself, saving a kernel.
+  int shared_skew_kib = 0;       // What every other kernel gets beyond half of the shared memory.
+  int prefetch_kib = 24;         // What a multiprocessor has in flight while it first fills its ring.
+  int routed_kib = 48;           // What it has in flight of experts, which it cannot fetch early.
+  int spread = 0;                // The blocks that share the columns of a tile.
+  int fused_input_size = 32768;  // Up to so many values, each block prepares the input itself, saving a kernel.
 
   // Prompts.
   int prompt_tokens = 0;   // In a tile, as far as the warps have room for them.

@@ -7,28 +7,41 @@
 namespace basalt::cuda::window {
 namespace {
 
-constexpr int kPartialsPerRound = 200;
-constexpr int kMaxItemSegments = 5;
 constexpr int kMinRingBytes = 32 << 10;
-constexpr int kReservedBytes = kMinRingBytes + (20 << 10);  // With the slots, codebooks and routes.
+constexpr int kReservedBytes = kMinRingBytes + (24 << 10);  // With the board, codebooks and routes.
+constexpr int kPartialsPerRound = 200;
 constexpr int kPrepareWarps = 4;
 
-template <class Rows>
 struct Preparing {
-  Rows rows;
+  PlainRows rows;
   PreparedInput input;
 };
 
 // It lets the next kernel in at once, since it is over too soon for that one to stage its weights meanwhile.
-template <class Rows>
-__global__ void __launch_bounds__(kPrepareWarps* kWarpSize)
-    prepare_kernel(const __grid_constant__ Preparing<Rows> job) {
+__global__ void __launch_bounds__(kPrepareWarps* kWarpSize) prepare_kernel(const __grid_constant__ Preparing job) {
   allow_next_kernel();
   const int stream = blockIdx.y;
-  const auto row = [&](const Form& form, int token) {
-    return form.global + stream * form.size_bytes + token * form.layout.stride;
+  const auto start = [&](const Form& form) { return form.global + stream * form.size_bytes; };
+  const auto keep = [&](int token, int segment) {
+    return [=, &job](float squares) {
+      const Form& form = job.input.forms[lane_index() % 2];
+      if (lane_index() < job.input.num_forms)
+        at<float>(start(form) + form.layout.square_offset(token, segment)) = squares;
+    };
   };
-  prepare_items(job.input, job.rows, stream, blockIdx.x * kPrepareWarps + warp_index(), gridDim.x * kPrepareWarps, row);
+  const int first = blockIdx.x * kPrepareWarps + uniform_warp_index();
+  const Pieces pieces{stream, 0, first, static_cast<int>(gridDim.x) * kPrepareWarps};
+  prepare(job.input, job.rows, pieces, start, keep);
+  await_earlier_kernels();
+}
+
+// Without early launch a block has the multiprocessor to itself.
+int shared_bytes_of_half(const Queue& queue) {
+  constexpr int kReservedPerBlock = 1 << 10;
+  const int all = queue.device().shared_bytes_per_block();
+  if (!queue.device().modern()) return all;
+  const int larger = (all + kReservedPerBlock) / 2 + (queue.tuning().shared_skew_kib << 10);
+  return queue.next_half() == Half::kMemory ? larger : all - kReservedPerBlock - larger;
 }
 
 }  // namespace
@@ -44,117 +57,115 @@ Form BlockPlan::place(Form form) {
   return form;
 }
 
-// A block that leaves no room for a second may as well have all the memory.
-int BlockPlan::ring_budget_bytes() const {
-  const int most = queue_.device().shared_bytes_per_block() - size_bytes_;
-  const int wanted = (queue_.tuning().window_shared_kib << 10) - size_bytes_;
-  return wanted < kMinRingBytes ? most : std::min(wanted, most);
-}
-
-// Longer items cost less to start, and shorter ones share out more evenly.
-int BlockPlan::item_segments(const PackedMatrix& matrix, int num_tiles) const {
-  constexpr int kStartCost = 1;  // In steps.
-  const Tuning& tuning = queue_.tuning();
-  int best = 1;
-  int least = INT_MAX;
-  for (int segments = 1; segments <= std::min(matrix.num_segments(), kMaxItemSegments); ++segments) {
-    const int steps = std::min(segments * kSegmentSteps, matrix.num_steps());
-    const int warps = std::min(tuning.window_warps, (ring_budget_bytes() - (8 << 10)) / (steps * matrix.step_bytes));
-    if (warps < 4) break;
-    const int num_items = num_tiles * ceil_div(matrix.num_segments(), segments);
-    const int cost = tuning.item_segments != 0 ? std::abs(segments - tuning.item_segments)
-                                               : ceil_div(num_items, warps) * (steps + kStartCost);
-    if (cost < least) std::tie(best, least) = std::pair(segments, cost);
-  }
-  return best;
-}
-
-Operand BlockPlan::operand(const PackedMatrix& matrix, const Form& input, int item_segments) {
+Operand BlockPlan::operand(const PackedMatrix& matrix, int item_steps) {
   if (matrix.data == nullptr) return {};
   Operand operand{.matrix = matrix,
-                  .input = input.layout,
-                  .input_offset = input.offset,
-                  .segment_shift = std::countr_zero(unsigned{kSegmentSteps}),
-                  .item_steps = std::min(item_segments * kSegmentSteps, matrix.num_steps()),
-                  .items_per_tile = Divisor(ceil_div(matrix.num_segments(), item_segments)),
-                  .num_partials = item_segments >= matrix.num_segments() ? 1 : matrix.num_segments()};
-  if (matrix.grid != nullptr) {
-    const auto twin = std::ranges::find(operands_, matrix.grid, [](const Operand& other) { return other.matrix.grid; });
-    operand.grid_offset = twin != operands_.end() ? twin->grid_offset : take(matrix.grid_bytes);
-    if (twin != operands_.end()) operand.matrix.grid_bytes = 0;  // Nothing more to copy.
+                  .num_steps = matrix.num_steps(),
+                  .item_steps = item_steps,
+                  .items_per_tile = Divisor(ceil_div(matrix.num_steps(), item_steps))};
+  if (matrix.grid != nullptr && std::ranges::count(grids_, matrix.grid, &GridCopy::table) == 0) {
+    grids_.push_back({matrix.grid, static_cast<uint16_t>(take(matrix.grid_bytes)),
+                      static_cast<uint16_t>(matrix.grid_bytes), matrix.type});
   }
-  slot_bytes_ = std::max(slot_bytes_, operand.item_steps * matrix.step_bytes);
-  operands_.push_back(operand);
+  item_bytes_ = std::max(item_bytes_, operand.item_bytes());
   return operand;
 }
 
-Operand BlockPlan::halved_operand(const PackedMatrix& matrix, const Form& input) {
-  Operand halved = operand(matrix, input, 1);
-  halved.item_steps = 1 << --halved.segment_shift;
-  halved.num_partials = ceil_div(matrix.num_steps(), halved.item_steps);
-  halved.items_per_tile = Divisor(halved.num_partials);
-  slot_bytes_ = halved.item_steps * matrix.step_bytes;
-  return halved;
+void RingPlan::cut_into_slots(int size_bytes, int item_bytes) {
+  slot_bytes = item_bytes;
+  num_slots = std::min(size_bytes / item_bytes, kMaxDepth * kMultiplyWarps);
+  num_warps = std::min(num_slots, kMultiplyWarps);
+  num_deep_warps = num_slots % num_warps;
+  depths[0] = Divisor(num_slots / num_warps);
+  depths[1] = Divisor(num_slots / num_warps + 1);
 }
 
-RingPlan BlockPlan::ring(int num_tasks, int items_per_task, int partials_per_task, int min_partial_bytes) {
-  RingPlan plan{.slot_bytes = slot_bytes_,
-                .partial_bytes_per_task = partials_per_task * kPartialBytes,
-                .bulk = queue_.device().modern()};
-  // Two rounds' partial sums are kept, so that one is finished while the next is multiplied.
-  plan.tasks_per_round = Divisor(std::clamp(kPartialsPerRound / partials_per_task, 1, num_tasks));
-  if (num_tasks * partials_per_task <= 2 * kPartialsPerRound)
-    plan.tasks_per_round = Divisor(std::max(plan.tasks_per_round.value(), ceil_div(num_tasks, 2)));
-  plan.partials_offset = take(
-      std::max(std::min(2 * plan.tasks_per_round.value(), num_tasks) * plan.partial_bytes_per_task, min_partial_bytes));
+RingPlan BlockPlan::ring(const Load& load) {
+  const Device& device = queue_.device();
+  const Tuning& tuning = queue_.tuning();
+  RingPlan plan{.bulk = device.modern(),
+                .partial_bytes_per_task = load.partials_per_task * kPartialBytes,
+                .spread = Divisor(load.spread),
+                .num_grids = static_cast<int>(grids_.size())};
+  std::ranges::copy(grids_, plan.grids);
 
-  const int warps = queue_.tuning().window_warps;
-  const int wanted =
-      std::min({ring_budget_bytes() / slot_bytes_, round_up(num_tasks * items_per_task, warps), kMaxSlots});
-  if (wanted < 1) throw Error("a matrix is too wide for this GPU's shared memory");
-  // Every warp takes part, unless doing without a few stages many more items.
-  const int depth = ceil_div(wanted, warps);
-  const bool all_warps = wanted / warps * warps * 100 >= wanted / depth * depth * 70;
-  plan.num_warps = all_warps ? warps : wanted / depth;
-  plan.num_slots = wanted / plan.num_warps * plan.num_warps;
-  plan.pace = std::max((queue_.tuning().prefetch_kib << 10) / slot_bytes_, 2);
-  plan.offset = take(plan.num_slots * slot_bytes_);
+  // A round is at most what the finishing threads can take at once, since they get ready for that while they wait.
+  const int own_tasks = ceil_div(load.num_tasks, load.spread);
+  int per_round = std::max(kLeastFinishingThreads / load.threads_per_task, 1);
+  if (load.spread > 1) {
+    per_round = std::max(per_round, ceil_div(own_tasks, kMaxClusterRounds));
+  } else if (own_tasks * load.partials_per_task > 2 * kPartialsPerRound) {
+    per_round = std::clamp(kPartialsPerRound / load.partials_per_task, 1, per_round);
+  }
+  plan.tasks_per_round = Divisor(std::min(per_round, own_tasks));
+  plan.partials_offset =
+      take((load.spread > 1 ? own_tasks : std::min(2 * per_round, own_tasks)) * plan.partial_bytes_per_task);
+
+  // A block that leaves no room for a second may as well have all the memory.
+  const auto wanted = static_cast<int>(
+      std::min(int64_t{load.num_tasks} * load.items_per_task, int64_t{kMaxDepth * kMultiplyWarps}) * item_bytes_);
+  int room = shared_bytes_of_half(queue_) - size_bytes_;
+  if (room < std::min(wanted, kMinRingBytes)) room = device.shared_bytes_per_block() - size_bytes_;
+  if (room < item_bytes_) throw Error("a matrix is too wide for this GPU's shared memory");
+  plan.cut_into_slots(std::min(wanted, room / 128 * 128), item_bytes_);
+  plan.offset = take(plan.num_slots * item_bytes_);
+
+  const int share = std::min(device.num_multiprocessors() * 1024 / load.num_blocks, 2048);
+  plan.pace_items = std::max(tuning.prefetch_kib * share / item_bytes_, 2);
   return plan;
 }
 
-bool fills_gpu(const Queue& queue, int num_blocks, bool follows_preparation) {
-  return queue.device().modern() && !follows_preparation &&
-         num_blocks * 16 >= queue.device().num_multiprocessors() * 15;
+Grid grid_of(const Queue& queue, int num_blocks, int spread, int shared_bytes) {
+  // Of the 32 warps that a multiprocessor has registers for.
+  constexpr int kFewWarps = 15;
+  constexpr int kManyWarps = 17;
+  if (queue.next_half() == Half::kRegisters)
+    return {num_blocks, kManyWarps * kWarpSize, shared_bytes, spread, Half::kRegisters};
+  return {num_blocks, kFewWarps * kWarpSize, std::max(shared_bytes, shared_bytes_of_half(queue)), spread,
+          Half::kMemory};
 }
 
-Grid grid_of(const Queue& queue, int num_blocks, const RingPlan& ring, int shared_bytes) {
-  return {ring.fills_gpu ? std::max(num_blocks, queue.device().num_multiprocessors()) : num_blocks, kThreads,
-          shared_bytes};
+int item_steps(const PackedMatrix& matrix) {
+  constexpr int kLongRowSteps = 64;
+  // Splitting weights into pairs of bfloat16 is slow, so more warps share it.
+  const bool splits = !matrix.quantized && matrix.type != Type::kBF16;
+  return splits && matrix.num_steps() <= kLongRowSteps ? 1 : std::min(kSegmentSteps, matrix.num_steps());
 }
 
-template <class Rows>
-PreparedInput prepare(Queue& queue, const Rows& rows, int num_tokens, int num_streams,
-                      std::span<const PackedMatrix> matrices) {
+int item_cost(const PackedMatrix& matrix) {
+  constexpr int kLeastStepCost = 640;
+  return item_steps(matrix) * std::max(matrix.step_bytes, kLeastStepCost);
+}
+
+PreparedInput plan_input(Queue& queue, const PlainRows& rows, int num_tokens, std::span<const PackedMatrix> matrices,
+                         int spread) {
   PreparedInput input{.num_tokens = Divisor(num_tokens),
-                      .num_segments = Divisor(ceil_div(rows.width, kSegmentSize)),
+                      .num_segments = ceil_div(rows.width, kSegmentSize),
                       .padded_width = round_up(rows.width, kStepColumns)};
-  const bool apart = num_tokens * rows.width > queue.tuning().fused_input_size;
+  const int slice = ceil_div(input.num_segments, spread);
+  const bool apart = spread == 1 && num_tokens * rows.width > queue.tuning().fused_input_size;
+  input.slice_segments = Divisor(slice);
+  input.piece_tokens = 1;
+  while (!apart && input.piece_tokens < std::min(num_tokens, kMaxPieceTokens) &&
+         slice * ceil_div(num_tokens, input.piece_tokens) > kMultiplyWarps)
+    ++input.piece_tokens;
+  input.num_pieces = slice * ceil_div(num_tokens, input.piece_tokens);
+
   for (const PackedMatrix& matrix : matrices) {
-    const RowLayout layout = RowLayout::of(matrix);
+    const RowLayout layout = RowLayout::of(matrix, slice * kSegmentSteps);
     Form& form =
         input.forms[input.forms[0].layout.stride == 0 || input.forms[0].layout.step_bytes == layout.step_bytes ? 0 : 1];
     if (layout.stride == 0 || form.layout.stride != 0) continue;
+    ++input.num_forms;
     form = {.layout = layout, .size_bytes = num_tokens * layout.stride};
-    if (apart) form.global = queue.scratch<std::byte>(static_cast<size_t>(num_streams) * form.size_bytes);
+    if (apart) form.global = queue.scratch<std::byte>(static_cast<size_t>(rows.num_streams) * form.size_bytes);
   }
-  const Grid grid{dim3(ceil_div(num_tokens * input.num_segments.value(), kPrepareWarps), num_streams),
-                  kPrepareWarps * kWarpSize};
-  if (apart) queue.launch(prepare_kernel<Rows>, grid, {rows, input});
+  const Grid grid{dim3(ceil_div(input.num_pieces, kPrepareWarps), rows.num_streams), kPrepareWarps * kWarpSize};
+  if (!apart) return input;
+  queue.launch(prepare_kernel, grid, {rows, input});
+  input.num_pieces = 0;
   return input;
 }
-
-template PreparedInput prepare(Queue&, const PlainRows&, int, int, std::span<const PackedMatrix>);
-template PreparedInput prepare(Queue&, const LowRankRows&, int, int, std::span<const PackedMatrix>);
 
 const Form& form_for(const PreparedInput& input, const PackedMatrix& matrix) {
   return input.forms[input.forms[0].layout.has_codes() == matrix.quantized ? 0 : 1];

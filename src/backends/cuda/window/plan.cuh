@@ -2,78 +2,81 @@
 
 // The host's part of a window kernel: how its work is cut up, and what lies where in a block's shared memory.
 
+#include <span>
 #include <vector>
 
-#include "backends/cuda/window/prepared.cuh"
+#include "backends/cuda/window/board.cuh"
 
 namespace basalt::cuda::window {
 
-inline constexpr int kMultiplyWarps = 12;
-inline constexpr int kFetchWarps = 2;
-inline constexpr int kFinishWarps = 2;
-inline constexpr int kThreads = (kMultiplyWarps + kFetchWarps + kFinishWarps) * kWarpSize;
-inline constexpr int kPartialBytes = kTileRows * sizeof(float);  // A partial sum has a float for each row of a tile.
-inline constexpr int kMaxSlots = 4 * kMultiplyWarps;
-
-// An item, as the warp that multiplies it is told. Places are offsets in shared memory.
-struct alignas(16) Work {
-  int numbers;  // Of the input's first row, at the item's first step.
-  int scales;
-  int row_stride;
-  int partials;  // Of the first column.
-  int partial_stride;
-  int grid;
-  int rows;  // A byte for each column that names its input row, if the job gathers them.
-  uint8_t format;
-  uint8_t num_steps;
-  uint8_t num_columns;
-  bool merged;
-};
-
-// What belongs to a place in the ring of weights.
-struct Slot {
-  Work work;
-  Barrier full;
-  Barrier empty;
-};
-
-struct Schedule {
-  int num_tasks;
-  Divisor items_per_task;
-};
-
-// What a block's warps tell each other. It comes first in shared memory.
-struct Board {
-  Slot slots[kMaxSlots];
-  Schedule schedule;
-  Barrier has_input;
-};
-
-// A matrix, and its input.
+// A matrix, and its input. An item is `item_steps` of a tile, and leaves one partial sum for each column.
 struct Operand {
   PackedMatrix matrix;
   RowLayout input;
   int input_offset = 0;
-  int grid_offset = 0;
-  int segment_shift = 0;  // A step's number, shifted, is its segment's.
+  int num_steps = 0;
   int item_steps = 0;
   Divisor items_per_tile;
-  // An item that is a whole tile adds up its own segments, and leaves one partial sum for a row. Others leave one for
-  // each segment.
-  int num_partials = 0;
+
+  int item_bytes() const { return item_steps * matrix.step_bytes; }
+};
+
+// A codebook, and its place.
+struct GridCopy {
+  const uint32_t* table;
+  uint16_t offset;
+  uint16_t size_bytes;
+  Type type;
 };
 
 struct RingPlan {
+  // Slot i belongs to warp i % num_warps.
   int offset = 0;
   int slot_bytes = 0;
-  int num_slots = 0;  // A multiple of the next.
-  int num_warps = 0;  // Those that multiply.
+  int num_slots = 0;
+  int num_warps = 0;       // Those that multiply: all, unless there are fewer slots.
+  int num_deep_warps = 0;  // Those with a slot more than the others.
+  Divisor depths[2];       // The slots of the others, and theirs.
+  int pace_items = 0;      // In flight while the earlier kernels run.
+  bool bulk = false;
+
+  // Two rounds' partial sums are kept, so that one is finished while the next is multiplied.
   int partials_offset = 0;
   int partial_bytes_per_task = 0;
   Divisor tasks_per_round;
-  int pace = 0;  // The first items in flight at a time.
-  bool bulk = false;
-  bool fills_gpu = false;
+
+  // The blocks of a cluster have the same tasks, which they finish in turn. Each multiplies some of a task's items, and
+  // sends the partial sums on. They keep all rounds at once.
+  Divisor spread;
+  int square_bytes = 0;  // The sums of squares that a block is sent, for a norm.
+
+  int num_grids = 0;
+  GridCopy grids[4] = {};
+
+  BASALT_DEVICE int grid_offset(Type type) const {
+    int offset = grids[0].offset;
+#pragma unroll
+    for (const GridCopy& grid : grids) offset = grid.type == type ? grid.offset : offset;
+    return offset;
+  }
+
+  void cut_into_slots(int size_bytes, int item_bytes);
+};
+
+// Of the task that a block finishes after `own_task` others.
+BASALT_DEVICE unsigned partials_offset(const RingPlan& plan, int own_task) {
+  const int round = plan.spread.value() > 1 ? 0 : own_task / plan.tasks_per_round;
+  return plan.partials_offset + (own_task - (round & ~1) * plan.tasks_per_round.value()) * plan.partial_bytes_per_task;
+}
+
+// The most that a block has to do.
+struct Load {
+  int num_blocks;
+  int num_tasks;
+  int items_per_task;
+  int partials_per_task;
+  int threads_per_task;  // Those that can share in finishing one.
+  int spread = 1;
 };
 
 class BlockPlan {
@@ -82,41 +85,44 @@ class BlockPlan {
 
   int size_bytes() const { return size_bytes_; }
 
+  // These come first, since they place the codebooks. The operand has no input yet.
+  Operand operand(const PackedMatrix& matrix, int item_steps);
+
   int take(int size_bytes);
 
   // Gives a form its place in shared memory.
   Form place(Form form);
 
-  // The best number of segments for an item, if the block has `num_tiles`.
-  int item_segments(const PackedMatrix& matrix, int num_tiles) const;
-
-  Operand operand(const PackedMatrix& matrix, const Form& input, int item_segments);
-  // Float matrices have no fixed order of sums, so one that is too small to keep the warps busy gets half segments.
-  Operand halved_operand(const PackedMatrix& matrix, const Form& input);
-
-  // Takes the partial sums, and the rest of the memory for the ring, or as much as `num_tasks` can use.
-  RingPlan ring(int num_tasks, int items_per_task, int partials_per_task, int min_partial_bytes = 0);
+  // Takes the partial sums, and the rest of the memory for the ring, or as much as the load can use.
+  RingPlan ring(const Load& load);
 
  private:
-  int ring_budget_bytes() const;
-
   const Queue& queue_;
   int size_bytes_ = round_up(sizeof(Board), 128);
-  int slot_bytes_ = 0;
-  std::vector<Operand> operands_;
+  int item_bytes_ = 0;  // Of the largest.
+  std::vector<GridCopy> grids_;
 };
 
-// A multiprocessor has room for two blocks, and two of one kernel would take twice as long. So the next kernel is
-// usually let in only when the one before has left. But if a grid has a block on every multiprocessor, each has one
-// place to give, and the next may come at once. A grid that is nearly that large is filled up with idle blocks.
-bool fills_gpu(const Queue& queue, int num_blocks, bool follows_preparation);
-Grid grid_of(const Queue& queue, int num_blocks, const RingPlan& ring, int shared_bytes);
+// A multiprocessor holds two blocks: one computes while the next kernel's stages its weights. Two of one kernel would
+// take twice as long, and the GPU places blocks wherever there is room. So launches take more than half of the shared
+// memory and of the registers by turns, and only unlike blocks fit together.
+Grid grid_of(const Queue& queue, int num_blocks, int spread, int shared_bytes);
 
-// The forms that `matrices` need, with no places yet. Adds the kernel that prepares `rows`, unless they are so few that
-// each block had better do it.
-template <class Rows>
-PreparedInput prepare(Queue& queue, const Rows& rows, int num_tokens, int num_streams,
-                      std::span<const PackedMatrix> matrices);
+inline void connect(Operand& operand, const Form& input) {
+  operand.input = input.layout;
+  operand.input_offset = input.offset;
+}
+
+// Usually a segment. It fixes the order of a float matrix's sums, so it depends on nothing but the matrix.
+int item_steps(const PackedMatrix& matrix);
+
+// What an item costs a multiprocessor, as bytes to read. Decoding a narrow format takes longer than reading it.
+int item_cost(const PackedMatrix& matrix);
+
+// The forms that `matrices` need, with no places yet, for blocks that each take one of `spread` slices of the columns.
+// Adds the kernel that prepares `rows`, unless they are so few that each block had better do it.
+PreparedInput plan_input(Queue& queue, const PlainRows& rows, int num_tokens, std::span<const PackedMatrix> matrices,
+                         int spread = 1);
 
 // The one of an input's forms that a matrix needs.
 const Form& form_for(const PreparedInput& input, const PackedMatrix& matrix);

@@ -17,35 +17,41 @@ struct LaneInput {
   const std::byte* scales[kRows];
 };
 
+// Where each half of a unit has its own scale, the halves go to different columns: those of two products, or if a row
+// has two columns, one to each. Then half the lanes feed zeros.
+template <class Format, int kRows>
+inline constexpr bool kPairsHalves = kRows == 1 && requires { requires Format::kCoding.scale_span < kUnitSize; };
+
+BASALT_DEVICE bool feeds_its_half(int lane) { return (lane % 4 < 2) == (lane / 4 % 2 == 0); }
+
 // For matrix rows 2g and 2g + 1.
 template <int kRows>
 struct LaneSums {
   float2 of_row[kRows];
 };
 
-template <class Body>
+// The votes show the compiler that the warp stays together.
+template <bool kUnrolls = true, class Body>
 BASALT_DEVICE void for_each_step(bool whole_segment, int num_steps, Body body) {
-  if (whole_segment || num_steps == kSegmentSteps) {
+  if (whole_segment || (kUnrolls && __all_sync(kAllLanes, num_steps == kSegmentSteps))) {
 #pragma unroll
     for (int step = 0; step < kSegmentSteps; ++step) body(step);
   } else {
 #pragma unroll 1
-    for (int step = 0; step < num_steps; ++step) body(step);
+    for (int step = 0; __all_sync(kAllLanes, step < num_steps); ++step) body(step);
   }
 }
 
 // The arithmetic of ops/arithmetic.h, with every sum 2^kShift too large until `d` corrects it.
 template <Quantized Format, int kRows>
 BASALT_DEVICE LaneSums<kRows> multiply_segment(const std::byte* weights, int num_steps, const LaneInput<kRows>& input,
-                                               int lane, const Codebook& grid) {
+                                               Owner owner, const Codebook& grid) {
   using Share = StepOf<Format>;
   constexpr float kCorrection = (Share::kNegated ? -Share::kDFactor : Share::kDFactor) / (1 << Share::kShift);
-  // Where each half of a unit has its own scale, the halves go to different columns: a row's two, or those of two
-  // products.
   constexpr bool kHalves = Share::kSpans == 2;
-  constexpr bool kPairedHalves = kHalves && kRows == 1;
+  constexpr bool kPairedHalves = kPairsHalves<Format, kRows>;
+  const int lane = owner.lane;
   const bool in_first_half = lane % 4 < 2;
-  const bool feeds = !kPairedHalves || in_first_half == (lane / 4 % 2 == 0);
 
   LaneSums<kRows> sum{};
   float2 s[kRows] = {};
@@ -59,26 +65,36 @@ BASALT_DEVICE LaneSums<kRows> multiply_segment(const std::byte* weights, int num
   };
 
   for_each_step(Share::kSteps == kSegmentSteps, num_steps, [&](int step) {
-    const auto share = Share::load(weights, step, lane);
-    const uint4 codes = feeds ? at<uint4>(input.numbers + step * RowLayout::kCodeStepBytes) : uint4{};
+    const auto share = Share::load(weights, step, owner);
+    const uint4 codes = at<uint4>(input.numbers + step * RowLayout::kCodeStepBytes);
     float2 scales[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) scales[r] = at<float2>(input.scales[r] + step * RowLayout::kScaleStepBytes);
 
 #pragma unroll
     for (int unit = 0; unit < 2; ++unit) {
-      const uint2 upper = share.bytes(2 * unit, grid);
-      const uint2 lower = share.bytes(2 * unit + 1, grid);
-      const uint4 a = {upper.x, lower.x, upper.y, lower.y};
       const uint2 b = unit == 0 ? uint2{codes.x, codes.y} : uint2{codes.z, codes.w};
+      const auto rows = [&](auto octet_bytes) {
+        const uint2 upper = octet_bytes(2 * unit);
+        const uint2 lower = octet_bytes(2 * unit + 1);
+        return uint4{upper.x, lower.x, upper.y, lower.y};
+      };
 
-      constexpr bool kTwoProducts = kHalves && !kPairedHalves;
-      const IntSums first = mma_int8<Share::kSigned>(a, kTwoProducts && !in_first_half ? uint2{} : b);
+      IntSums first{};
       IntSums second{};
-      if constexpr (kTwoProducts) second = mma_int8<Share::kSigned>(a, in_first_half ? uint2{} : b);
-      if constexpr (kPairedHalves) second = {{first.at[1], 0, first.at[3], 0}};
+      if constexpr (Share::kCodes == Codes::kLevels) {
+#pragma unroll
+        for (int term = 0; term < 2; ++term)
+          first = mma_int8<true>(rows([&](int octet) { return share.level_term(octet, term); }), b, first);
+      } else {
+        constexpr bool kTwoProducts = kHalves && !kPairedHalves;
+        const uint4 a = rows([&](int octet) { return share.bytes(octet, grid); });
+        first = mma_int8<Share::kSigned>(a, kTwoProducts && !in_first_half ? uint2{} : b);
+        if constexpr (kTwoProducts) second = mma_int8<Share::kSigned>(a, in_first_half ? uint2{} : b);
+        if constexpr (kPairedHalves) second = {{first.at[1], 0, first.at[3], 0}};
+      }
       const auto scaled = [&](int r, int h) {
-        const auto scale = [&](int span) { return Share::signed_byte(share.scale_bytes(span), 2 * unit + h); };
+        const auto scale = [&](int span) { return share.scale(span, 2 * unit + h); };
         if constexpr (kHalves) return first.at[2 * h + r] * scale(0) + second.at[2 * h + r] * scale(1);
         return first.at[2 * h + r] * scale(0);
       };
@@ -112,19 +128,19 @@ BASALT_DEVICE LaneSums<kRows> multiply_segment(const std::byte* weights, int num
 template <class Format, int kRows>
   requires(!Quantized<Format>)
 BASALT_DEVICE LaneSums<kRows> multiply_segment(const std::byte* weights, int num_steps, const LaneInput<kRows>& input,
-                                               int lane, const Codebook& grid) {
+                                               Owner owner, const Codebook& grid) {
+  const int lane = owner.lane;
   const std::byte* numbers = input.numbers + (kRows == 1 ? lane / 4 % 2 * 64 : 0);
   float sums[2][kRows][4] = {};  // A chain of products for each unit, to halve the latency.
 
-#pragma unroll(Format::kType == Type::kBF16 ? kSegmentSteps : 1)
-  for (int step = 0; step < num_steps; ++step, numbers += RowLayout::kWideStepBytes) {
+  for_each_step<Format::kType == Type::kBF16>(false, num_steps, [&](int step) {
     const auto share = StepOf<Format>::load(weights, step, lane);
 #pragma unroll
     for (int unit = 0; unit < 2; ++unit) {
       const auto add = [&](uint4 upper, uint4 lower) {
 #pragma unroll
         for (int part = 0; part < kRows; ++part) {
-          const uint4 b = at<uint4>(numbers + unit * 128 + part * 64);
+          const uint4 b = at<uint4>(numbers + step * RowLayout::kWideStepBytes + unit * 128 + part * 64);
           mma_bfloat(sums[unit][part], fragment(upper, lower, false), b.x, b.y);
           mma_bfloat(sums[unit][part], fragment(upper, lower, true), b.z, b.w);
         }
@@ -138,7 +154,7 @@ BASALT_DEVICE LaneSums<kRows> multiply_segment(const std::byte* weights, int num
         add(upper.low, lower.low);
       }
     }
-  }
+  });
 
   LaneSums<kRows> sum;
 #pragma unroll
@@ -152,32 +168,6 @@ BASALT_DEVICE LaneSums<kRows> multiply_segment(const std::byte* weights, int num
     sum.of_row[r] = {total(0), total(1)};
   }
   return sum;
-}
-
-// Consecutive segments. The first `num_results` of the lane's rows store a partial sum for each, or if `merged` their
-// sum.
-template <class Format, int kRows>
-BASALT_DEVICE void multiply_item(const std::byte* weights, int num_steps, LaneInput<kRows> input, const uint32_t* table,
-                                 bool merged, float* (&partials)[kRows], int num_results) {
-  const int lane = fresh_lane_index();
-  const Codebook grid = Codebook::of<StepOf<Format>>(table);
-  LaneSums<kRows> total{};
-#pragma unroll 1
-  do {
-    const LaneSums<kRows> sum = multiply_segment<Format>(weights, min(num_steps, kSegmentSteps), input, lane, grid);
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      total.of_row[r] = {total.of_row[r].x + sum.of_row[r].x, total.of_row[r].y + sum.of_row[r].y};
-      if (r < num_results) at<float2>(partials[r]) = total.of_row[r];
-      input.scales[r] += kSegmentSteps * RowLayout::kScaleStepBytes;
-      if (merged) continue;
-      total.of_row[r] = {};
-      partials[r] += kTileRows;
-    }
-    weights += kSegmentSteps / StepOf<Format>::kSteps * StepOf<Format>::kSlabBytes;
-    input.numbers += kSegmentSteps * (Quantized<Format> ? RowLayout::kCodeStepBytes : RowLayout::kWideStepBytes);
-    num_steps -= kSegmentSteps;
-  } while (num_steps > 0);
 }
 
 }  // namespace basalt::cuda::window

@@ -1,0 +1,291 @@
+// The kernel that does all of a window's products.
+//
+// It lasts microseconds, and a step launches it hundreds of times. It is one kernel for all jobs, so that the code that
+// a layer runs fits the instruction cache. Its warps have two roles, which keep bookkeeping off the path from the
+// previous kernel's end to this one's:
+//
+//   - Multiplying warps copy their first items' weights into shared memory while the previous kernel still runs. Then
+//     they prepare the input together, multiply, and leave partial sums in shared memory.
+//   - Finishing warps get ready to write a round of tasks meanwhile, and then add up its partial sums.
+
+#include "backends/cuda/window/items.cuh"
+#include "backends/cuda/window/kernel.cuh"
+
+namespace basalt::cuda::window {
+namespace {
+
+// The multiplying warps start a copy to shared memory.
+BASALT_DEVICE void stage(int offset, const void* from, int size_bytes) {
+#pragma unroll 1
+  for (int i = threadIdx.x * 16; i < size_bytes; i += kMultiplyThreads * 16)
+    copy_16_async(dynamic_shared() + offset + i, static_cast<const std::byte*>(from) + i);
+}
+
+// Brings a warp's line of the parameters into the cache, where they would otherwise miss one after another.
+template <class T>
+BASALT_DEVICE void touch(const T& parameters, int warp) {
+  opaque((&at<int>(&parameters))[min(warp * 16, static_cast<int>(sizeof(T) / sizeof(int)) - 1)]);
+}
+
+template <int kRows>
+class Stream {
+ public:
+  BASALT_DEVICE Stream(const Launch& launch, int index)
+      : launch_(launch),
+        block_{index, launch.part_of_block[index], launch.parts[launch.part_of_block[index]], launch.rows,
+               launch.table},
+        ring_(block_.part.ring) {}
+
+  BASALT_DEVICE void run() const {
+    const int warp = uniform_warp_index();
+    if (!routes() || blockIdx.x != 0) allow_next_kernel();
+    set_up(warp);
+    warp < kMultiplyWarps ? multiply_items(warp) : finish_rounds();
+  }
+
+ private:
+  template <class Body>
+  BASALT_DEVICE void with_job(Body body) const {
+    if (is(Job::Kind::kProject)) return body(launch_.job.projections[block_.part_index]);
+    if (is(Job::Kind::kMix)) return body(launch_.job.mixing);
+    if (is(Job::Kind::kGateUp)) return body(launch_.job.gate_up);
+    body(launch_.job.down);
+  }
+
+  BASALT_DEVICE bool is(Job::Kind kind) const { return launch_.job.kind == kind; }
+
+  // Whether the items depend on routes that are not known until the earlier kernels have ended.
+  BASALT_DEVICE bool routes() const { return is(Job::Kind::kGateUp) && launch_.table.num_routes > 0; }
+
+  // In a kernel that routes, it also says that the groups are known.
+  BASALT_DEVICE NamedBarrier input_ready() const { return routes() ? everyone(1) : NamedBarrier{1, kMultiplyThreads}; }
+  BASALT_DEVICE static NamedBarrier everyone(int id) { return {id, static_cast<int>(blockDim.x)}; }
+  BASALT_DEVICE static NamedBarrier partials_ready(int round) { return everyone(2 + (round & 1)); }
+  BASALT_DEVICE static NamedBarrier partials_free(int round) { return everyone(4 + (round & 1)); }
+
+  // Those that this block finishes.
+  BASALT_DEVICE int num_own_tasks() const {
+    int num_tasks = 0;
+    with_job([&](const auto& job) { num_tasks = job.num_tasks(block_); });
+    return (num_tasks + block_.spread() - 1 - block_.rank()) / ring_.spread;
+  }
+
+  // A warp sets up barriers one at a time, so each does a few.
+  BASALT_DEVICE void set_up(int warp) const {
+    touch(block_.part, warp);
+    with_job([&](const auto& job) { touch(job, warp); });
+    if (warp < kMultiplyWarps) {
+      // Shared memory beats the cache for every codebook.
+#pragma unroll 1
+      for (int i = 0; i < ring_.num_grids; ++i)
+        stage(ring_.grids[i].offset, ring_.grids[i].table, ring_.grids[i].size_bytes);
+      if (elect_one()) {
+#pragma unroll 1
+        for (int slot = warp; slot < ring_.num_slots; slot += kMultiplyWarps)
+          board().landed[slot].init_for_warp_copies(ring_.bulk);
+        fence_bulk_copies();
+      }
+    } else if (warp == kMultiplyWarps) {
+      if (lane_index() * 16 < sizeof(Board::zeros)) at<uint4>(board().zeros + lane_index() * 16) = {};
+      if (elect_one()) {
+        board().woken.init(1);
+        ring_.square_bytes > 0 ? board().has_squares.init_for_bytes(ring_.square_bytes) : board().has_squares.init(1);
+      }
+    } else if (warp == kMultiplyWarps + 1 && block_.spread() > 1) {
+      const int per_round = ring_.tasks_per_round.value();
+      Barrier* barrier = board().received;
+#pragma unroll 1
+      for (int left = num_own_tasks(); left > 0; left -= per_round, ++barrier) {
+        if (elect_one()) barrier->init_for_bytes(min(left, per_round) * ring_.partial_bytes_per_task);
+      }
+    }
+    // GateUp has let this kernel in only after it passed the groups on.
+    if (const GroupTable& table = launch_.table; is(Job::Kind::kDown) && table.num_routes > 0) {
+#pragma unroll 1
+      for (int i = threadIdx.x * 16; i < table.size_bytes(); i += blockDim.x * 16)
+        at<uint4>(dynamic_shared() + table.offset + i) = __ldcg(&at<uint4>(table.global + i));
+    }
+    __syncthreads();
+    if (block_.spread() == 1) return;
+    arrive_in_cluster();
+    await_cluster();
+  }
+
+  // The finishing warps find the groups, and the first block's pass them on.
+  BASALT_DEVICE int route(const GateUp& job) const {
+    // The shared expert alone is known before the routes are, and all blocks help to bring it near.
+    if (finishing_thread() < 2) {
+      const PackedMatrix& matrix = job.matrices[2 * kShared + finishing_thread()].matrix;
+      const int size_bytes = matrix.matrix_bytes();
+      const int share = (size_bytes / gridDim.x | 255) + 1;
+      const int first = blockIdx.x * share;
+      if (first < size_bytes) prefetch_range_to_l2(matrix.data + first, min(share, size_bytes - first));
+    }
+    const GroupTable& table = launch_.table;
+    await_earlier_kernels();
+    job.router.fill(table);
+    input_ready().sync();
+    if (blockIdx.x == 0) {
+      if (finishing_thread() < kWarpSize) {
+#pragma unroll 1
+        for (int i = lane_index() * 16; i < table.size_bytes(); i += kWarpSize * 16)
+          at<uint4>(table.global + i) = at<uint4>(dynamic_shared() + table.offset + i);
+        __threadfence();
+        __syncwarp();
+        allow_next_kernel();
+      }
+      job.router.publish();
+    }
+    return job.num_tasks_with(block_, table.count());
+  }
+
+  // Awaits the earlier kernels, and prepares the block's slice of the input, or fetches it.
+  BASALT_DEVICE void acquire_input(int warp) const {
+    const PreparedInput& input = block_.part.input;
+    const int stream = block_.part.stream;
+    const int spread = block_.spread();
+    const NamedBarrier ready = {1, opaque(input_ready().num_threads)};
+    const bool announces = opaque(threadIdx.x == kMultiplyThreads - 1 && ring_.square_bytes == 0) != 0;
+    if (is(Job::Kind::kMix)) {
+      launch_.job.mixing.prepare(block_, warp);
+    } else if (input.num_pieces == 0) {
+      await_earlier_kernels();
+      for (const Form& form : input.forms) stage(form.offset, form.global + stream * form.size_bytes, form.size_bytes);
+    } else {
+      const auto start = [](const Form& form) { return dynamic_shared() + form.offset; };
+      const auto keep = [&](int token, int segment) {
+        const auto place = ClusterPlace::here(input.squares(token, segment), board().has_squares);
+        const ClusterPlace there = spread > 1 ? place.in_block(min(lane_index(), spread - 1)) : place;
+        return [=, wanted = lane_index() < spread && has_norm(launch_.rows)](float squares) {
+          there.put(squares, wanted, spread > 1);
+        };
+      };
+      const Pieces pieces{stream, block_.rank() * input.slice_segments.value(), kMultiplyWarps - 1 - warp,
+                          kMultiplyWarps};
+      prepare(input, launch_.rows, pieces, start, keep);
+    }
+    commit_copies();
+    await_copies<0>();
+    ready.sync();
+    if (announces) board().has_squares.arrive();
+  }
+
+  // Works out the page that starts at a turn.
+  BASALT_DEVICE Source write_page(const Page& page, int first_turn) const {
+    const int turn = first_turn + lane_index();
+    Item item{};
+    int task = 0;
+    int num_tasks = 0;
+    with_job([&](const auto& job) {
+      const Divisor items_per_task = job.items_per_task(block_);
+      const int number = page.number_of(turn);
+      num_tasks = job.num_tasks(block_);
+      task = min(number / items_per_task, num_tasks);
+      if (task < num_tasks) item = job.item(block_, task, number % items_per_task);
+    });
+    return page.write(turn, item, task, num_tasks);
+  }
+
+  BASALT_DEVICE Source routed(const Page& page, Source source) const {
+    page.route(source, launch_.table, launch_.job.gate_up.num_tasks_with(block_, launch_.table.count()));
+    return source;
+  }
+
+  BASALT_DEVICE void turn_page(int warp, int first_turn) const {
+    const Page page(ring_, warp);
+    __syncwarp();
+    const Source source = write_page(page, first_turn);
+    page.link(routes() ? routed(page, source) : source);
+  }
+
+  BASALT_DEVICE void multiply_items(int warp) const {
+    const Page page(ring_, warp);
+    const auto start = [&](const Source& source) {
+      page.fill(source);
+      page.link(source);
+    };
+    const auto kept = [&]() -> Source& {
+      return (&at<Source>(dynamic_shared() + launch_.job.gate_up.sources_offset))[threadIdx.x];
+    };
+    const Source first = write_page(page, 0);
+    routes() ? void(kept() = first) : start(first);
+    acquire_input(warp);
+    if (routes()) start(routed(page, kept()));
+
+    const Work* work = board().pages[warp];
+    int round = 0;
+    int first_turn = 0;
+#pragma unroll 1
+    while (true) {
+      const int format_and_round = uniform(work->head.format_and_round);
+#pragma unroll 1
+      while (round < format_and_round >> 8) {
+        partials_ready(round).arrive();
+        if (++round >= 2) partials_free(round).sync();
+      }
+      const int format = format_and_round & 0xFF;
+      if (format < Work::kEndOfPage) {
+        multiply_run(format_and_round, work);
+      } else if (format == Work::kEndOfPage) {
+        // Anew, or the compiler would work out most of it ahead of the first item.
+        Stream(launch_, opaque(block_.index)).turn_page(opaque(warp), first_turn += kPageItems);
+        work -= kPageItems;
+      } else {
+        return;
+      }
+    }
+  }
+
+  // Goes on for as long as the items are of one format and round.
+  BASALT_DEVICE void multiply_run(int format_and_round, const Work*& work) const {
+    uint4 head = at<uint4>(&work->head);
+    dispatch(format_and_round & 0xFF, [&]<class Format> {
+      const Owner owner = {fresh_lane_index(), opaque(lane_index() / 4)};
+      Codebook grid{};
+      if constexpr (StepOf<Format>::kGridEntries > 0)
+        grid = Codebook::of<StepOf<Format>>(dynamic_shared(), ring_.grid_offset(Format::kType));
+#pragma unroll 1
+      do {
+        multiply<Format, kRows>(*work, head, ring_, owner, grid);
+        head = at<uint4>(&(++work)->head);
+      } while (__all_sync(kAllLanes, head.x == format_and_round));
+    });
+  }
+
+  BASALT_DEVICE void finish_rounds() const {
+    const int num_tasks = routes() ? route(launch_.job.gate_up) : num_own_tasks();
+    await_earlier_kernels();
+    if (finishing_thread() == 0) board().woken.arrive();
+    with_job([&](const auto& job) {
+      const int spread = block_.spread();
+      const int per_round = ring_.tasks_per_round.value();
+#pragma unroll 1
+      for (int index = 0; index * per_round < num_tasks; ++index) {
+        const int first = index * per_round;
+        job.finish(block_, {first * spread + block_.rank(), spread, min(per_round, num_tasks - first),
+                            partials_offset(ring_, first), ring_.partial_bytes_per_task, partials_ready(index),
+                            board().received[spread > 1 ? index : 0]});
+        if (first + per_round < num_tasks && spread == 1) partials_free(index).arrive();
+      }
+    });
+    if (ring_.square_bytes > 0) board().has_squares.wait(0);  // A block must outlast what is sent to it.
+  }
+
+  const Launch& launch_;
+  Block block_;
+  const RingPlan& ring_;
+};
+
+template <int kRows>
+__global__ void __maxnreg__(64) window_kernel(const __grid_constant__ Launch launch) {
+  Stream<kRows>(launch, blockIdx.x).run();
+}
+
+}  // namespace
+
+void launch(Queue& queue, const Launch& launch, int num_blocks, int shared_bytes, int max_columns) {
+  queue.launch(max_columns <= 4 ? window_kernel<1> : window_kernel<2>,
+               grid_of(queue, num_blocks, launch.parts[0].ring.spread.value(), shared_bytes), launch);
+}
+
+}  // namespace basalt::cuda::window
