@@ -1,23 +1,36 @@
 #include "model/ngrams.h"
 
+#include "base/timing.h"
 #include "model/parallel.h"
 
 namespace basalt::model {
 namespace {
 
-// Asking for the rows ahead lets the disk, and then the memory, fetch many at once.
+// Asking the system for rows ahead lets the disk fetch many at once, but costs a microsecond each. So a longer list is
+// asked for only once a row has been slow to come.
 void decode_rows(const gguf::Model& file, const TensorView& table, std::span<const int64_t> rows, float* out) {
+  constexpr size_t kAlwaysAskedFor = 32;
+  constexpr double kSlowSeconds = 30e-6;
   constexpr size_t kLookahead = 8;
   const size_t stride = row_bytes(table.type, table.columns);
-  for (const int64_t row : rows) file.prefetch({table.type, table.columns, 1, 1, table.data + row * stride});
-  for (size_t i = 0; i < rows.size() + kLookahead; ++i) {
-    if (i < rows.size()) {
-      __builtin_prefetch(table.data + rows[i] * stride);
-      __builtin_prefetch(table.data + (rows[i] + 1) * stride - 1);
+  const auto start_of = [&](size_t i) { return table.data + rows[i] * stride; };
+  const auto prefetch = [&](size_t i) {
+    if (i >= rows.size()) return;
+    __builtin_prefetch(start_of(i));
+    __builtin_prefetch(start_of(i) + stride - 1);
+  };
+
+  for (size_t i = 0; i < kLookahead; ++i) prefetch(i);
+  bool has_asked = false;
+  Stopwatch stopwatch;
+  for (size_t i = 0; i < rows.size(); ++i, out += table.columns) {
+    if (!has_asked && (rows.size() <= kAlwaysAskedFor || stopwatch.lap_seconds() > kSlowSeconds)) {
+      for (size_t later = i; later < rows.size(); ++later)
+        file.prefetch({table.type, table.columns, 1, 1, start_of(later)});
+      has_asked = true;
     }
-    if (i < kLookahead) continue;
-    decode(table.type, table.data + rows[i - kLookahead] * stride, {out, static_cast<size_t>(table.columns)});
-    out += table.columns;
+    prefetch(i + kLookahead);
+    decode(table.type, start_of(i), {out, static_cast<size_t>(table.columns)});
   }
 }
 
@@ -42,7 +55,7 @@ std::vector<int64_t> ngram_rows(const NgramHash& hash, std::span<const int32_t> 
 }
 
 void read_ngram_embeddings(const Checkpoint& checkpoint, std::span<const int32_t> sequence, size_t first, float* out) {
-  constexpr size_t kRowsPerSlice = 2048;
+  constexpr size_t kRowsPerSlice = 1024;
   const gguf::Model& file = checkpoint.file();
   const TensorView& table = file.tensor(kNgramTableName).view;
   const std::vector<int64_t> rows = ngram_rows(checkpoint.geometry().ngrams, sequence, first);

@@ -1,5 +1,6 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <cmath>
@@ -73,6 +74,44 @@ Checkpoint without_data(const SynthOptions& options) {
   file.metadata() = recipe.metadata;
   for (const gguf::Tensor& tensor : list_synthetic_tensors(recipe)) file.add(tensor, nullptr);
   return Checkpoint(file);
+}
+
+// The table has the published one's size, and only the pages that are written take memory.
+TEST(Ngrams, RowsAreReadFromAllOverAFullTable) {
+  constexpr uint64_t kRowsPerHead = 20'000'003;
+  Recipe recipe = preset_recipe({"flash-next-iq3_s", 2});
+  std::vector<uint64_t> offsets(16);
+  for (size_t head = 0; head < offsets.size(); ++head) offsets[head] = head * kRowsPerHead;
+  recipe.metadata.set("qwen4exp.ple.head_offsets", offsets);
+  recipe.metadata.set("qwen4exp.ple.head_vocab_sizes", std::vector(offsets.size(), kRowsPerHead));
+  gguf::Model file;
+  file.metadata() = recipe.metadata;
+  std::shared_ptr<void> memory;
+  for (gguf::Tensor tensor : list_synthetic_tensors(recipe)) {
+    if (const size_t size = tensor.view.size_bytes(); tensor.name == kNgramTableName) {
+      void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+      if (start == MAP_FAILED) GTEST_SKIP() << "This system does not overcommit memory";
+      memory = {start, [size](void* mapped) { munmap(mapped, size); }};
+      tensor.view.data = static_cast<std::byte*>(start);
+    }
+    file.add(tensor, nullptr);
+  }
+  const Checkpoint checkpoint(file);
+  const TensorView& table = checkpoint.file().tensor(kNgramTableName).view;
+  ASSERT_GT(table.columns * table.rows, 51'000'000'000);
+
+  const std::vector<int32_t> tokens = {760, 6511, 314};
+  const std::vector<int64_t> rows = ngram_rows(checkpoint.geometry().ngrams, tokens, 0);
+  const size_t row_size = row_bytes(table.type, table.columns);
+  std::vector<float> expected(rows.size() * table.columns);
+  for (size_t i = 0; i < rows.size(); ++i) {
+    const std::span row(static_cast<std::byte*>(memory.get()) + rows[i] * row_size, row_size);
+    fill_random_blocks(table.type, rows[i], 1, row);
+    decode(table.type, row.data(), std::span(expected).subspan(i * table.columns, table.columns));
+  }
+  std::vector<float> got(expected.size());
+  read_ngram_embeddings(checkpoint, tokens, 0, got.data());
+  EXPECT_TRUE(got == expected);
 }
 
 TEST(Synth, PresetsReadTheBytesOfThePublishedPacks) {
