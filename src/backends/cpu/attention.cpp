@@ -47,8 +47,11 @@ class Attention {
   }
 
   void store(const float* head, std::byte* row) const {
-    if (op_.cache_type == Type::kF16) return round_to_halves(head, op_.head_width, reinterpret_cast<Half*>(row));
-    encode(op_.cache_type, std::span(head, width_), row);
+    if (op_.cache_type == Type::kF16) {
+      round_to_halves(head, op_.head_width, reinterpret_cast<Half*>(row));
+    } else {
+      encode(op_.cache_type, std::span(head, width_), row);
+    }
   }
 
   int first_query(int kv_head, int t) const { return (kv_head * step_.num_tokens + t) * group_size_; }

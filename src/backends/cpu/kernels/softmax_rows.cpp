@@ -14,7 +14,8 @@ namespace {
 
 // A chunk of positions stays in the cache while the queries take turns, a few at a time. Each of them has kSums sums in
 // registers: of as many positions for its scores, and then of as many vectors of its result.
-constexpr int kChunkSize = 32;
+constexpr int kChunkNumbers = 8192;  // Of keys.
+constexpr int kMaxChunkSize = kChunkNumbers / 64;
 constexpr int kSums = 4;
 constexpr int kQueries = kFloatSums / kSums;
 
@@ -22,11 +23,13 @@ template <class Number>
 struct Chunk {
   int size;
   ptrdiff_t width;
-  std::array<const Number*, kChunkSize> keys;  // Past the size, the last repeats.
-  std::array<const Number*, kChunkSize> values;
+  ptrdiff_t to_value;                             // From a key.
+  std::array<const Number*, kMaxChunkSize> keys;  // Up to a multiple of kSums, the last repeats.
+
+  void pad() { std::fill(keys.data() + size, keys.data() + round_up(size, kSums), keys[size - 1]); }
 };
 
-using Weights = std::array<float, kChunkSize>;
+using Weights = std::array<float, kMaxChunkSize + kLanes>;
 
 template <class Tag>
 HWY_INLINE hn::Vec128<float> add_blocks(Tag /*tag*/, hn::Vec<Tag> vector) {
@@ -64,13 +67,15 @@ HWY_INLINE void score(const Chunk<Number>& chunk, const float* queries, Weights*
 
 // Turns scores into weights, and returns the factor of what has been gathered before.
 HWY_INLINE float weigh(Weights& scores, int size, Gathered& gathered) {
+  const int end = round_up(size, kLanes);
+  hn::StoreU(splat(-INFINITY), kF32, &scores[size]);
   Floats best = splat(gathered.best);
-  for (int i = 0; i < size; i += kLanes) best = hn::Max(best, hn::LoadNOr(best, kF32, &scores[i], size - i));
+  for (int i = 0; i < end; i += kLanes) best = hn::Max(best, load_floats(&scores[i]));
   best = hn::MaxOfLanes(kF32, best);
 
   Floats total = hn::Zero(kF32);
-  for (int i = 0; i < size; i += kLanes) {
-    const Floats weights = exponential(hn::LoadN(kF32, &scores[i], size - i) - best);
+  for (int i = 0; i < end; i += kLanes) {
+    const Floats weights = exponential(load_floats(&scores[i]) - best);
     total += hn::IfThenElseZero(hn::FirstN(kF32, size - i), weights);
     hn::StoreU(weights, kF32, &scores[i]);
   }
@@ -82,7 +87,7 @@ HWY_INLINE float weigh(Weights& scores, int size, Gathered& gathered) {
 
 template <int kCount, class Number>
 HWY_NOINLINE HWY_FLATTEN void attend_to_chunk(const Chunk<Number>& chunk, const float* queries, Gathered* out) {
-  std::array<Weights, kCount> weights;
+  alignas(kLineBytes) std::array<Weights, kCount> weights;
   std::array<float, kCount> fades;
   score<kCount>(chunk, queries, weights.data());
   HWY_UNROLL(1)
@@ -96,7 +101,7 @@ HWY_NOINLINE HWY_FLATTEN void attend_to_chunk(const Chunk<Number>& chunk, const 
     for (int p = 0; p < chunk.size; ++p) {
       HWY_UNROLL(4)
       for (int v = 0; v < kSums; ++v) {
-        const Floats value = load_floats(chunk.values[p] + i + v * kLanes);
+        const Floats value = load_floats(chunk.keys[p] + chunk.to_value + i + v * kLanes);
         for (int q = 0; q < kCount; ++q) sums[q][v] = hn::MulAdd(value, splat(weights[q][p]), sums[q][v]);
       }
     }
@@ -107,30 +112,30 @@ HWY_NOINLINE HWY_FLATTEN void attend_to_chunk(const Chunk<Number>& chunk, const 
 }
 
 HWY_INLINE Chunk<Half> chunk_in_place(const CachedHead& head, const Visible& visible, int first, int size) {
-  Chunk<Half> chunk{size, head.width, {}, {}};
-  for (int i = 0; i < kChunkSize; ++i) {
-    const int position = visible[first + std::min(i, size - 1)];
-    chunk.keys[i] = reinterpret_cast<const Half*>(head.key(position));
-    chunk.values[i] = reinterpret_cast<const Half*>(head.value(position));
+  Chunk<Half> chunk{size, head.width, ptrdiff_t{kPageSize} * head.width, {}};
+  for (int i = 0; i < size;) {
+    const int position = visible[first + i];
+    const auto* key = reinterpret_cast<const Half*>(head.key(position));
+    const int run_size = first + i < visible.num_blocked ? 1 << visible.block_bits : kPageSize;
+    const int end = std::min(size, i + run_size - (position & (run_size - 1)));
+    for (; i < end; ++i, key += head.width) chunk.keys[i] = key;
   }
+  chunk.pad();
   return chunk;
 }
 
-struct alignas(kLineBytes) WideRows {
-  std::array<std::array<float, kMaxHeadWidth + QueryBlock::kPadding>, kChunkSize> keys, values;
-};
+// [position][key, value], with a line between positions.
+using WideRows = std::array<float, 2 * kChunkNumbers + kMaxChunkSize * QueryBlock::kPadding>;
 
 HWY_INLINE Chunk<float> widened_chunk(const CachedHead& head, const Visible& visible, int first, int size,
-                                      WideRows& rows) {
-  Chunk<float> chunk{size, head.width, {}, {}};
-  for (int i = 0; i < size; ++i) {
-    widen_row(head, head.key(visible[first + i]), rows.keys[i].data());
-    widen_row(head, head.value(visible[first + i]), rows.values[i].data());
+                                      float* rows) {
+  Chunk<float> chunk{size, head.width, head.width, {}};
+  for (int i = 0; i < size; ++i, rows += 2 * head.width + QueryBlock::kPadding) {
+    widen_row(head, head.key(visible[first + i]), rows);
+    widen_row(head, head.value(visible[first + i]), rows + head.width);
+    chunk.keys[i] = rows;
   }
-  for (int i = 0; i < kChunkSize; ++i) {
-    chunk.keys[i] = rows.keys[std::min(i, size - 1)].data();
-    chunk.values[i] = rows.values[std::min(i, size - 1)].data();
-  }
+  chunk.pad();
   return chunk;
 }
 
@@ -147,13 +152,14 @@ void attend_by_rows(const CachedHead& head, const float* queries, int num_querie
       attend_to_chunk<kCount>(chunk, queries + first * width, out + first);
     });
   };
-  for (; begin < end; begin += kChunkSize) {
-    const int size = std::min(kChunkSize, end - begin);
+  const int chunk_size = kChunkNumbers / head.width;
+  for (; begin < end; begin += chunk_size) {
+    const int size = std::min(chunk_size, end - begin);
     if (head.type == Type::kF16) {
       attend(chunk_in_place(head, visible, begin, size));
     } else {
-      WideRows rows;
-      attend(widened_chunk(head, visible, begin, size, rows));
+      alignas(kLineBytes) WideRows rows;
+      attend(widened_chunk(head, visible, begin, size, rows.data()));
     }
   }
 }
