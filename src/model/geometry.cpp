@@ -123,8 +123,8 @@ void read_attention(const Keys& keys, Geometry& geometry) {
 void read_rope(const Keys& keys, Geometry& geometry) {
   RopeGeometry& rope = geometry.rope;
   const int head_width = geometry.attention.head_width;
-  const int num_rotated = keys.integer("rope.dimension_count", 2, head_width, head_width);
-  keys.require(num_rotated % 2 == 0, "rope.dimension_count", "even");
+  const int num_rotated = keys.integer("rope.dimension_count", 8, head_width, head_width);
+  keys.require(num_rotated % 8 == 0, "rope.dimension_count", "a multiple of 8");
   rope.num_pairs = num_rotated / 2;
   rope.base = keys.positive("rope.freq_base", 10000);
   keys.require(rope.base > 1, "rope.freq_base", "above 1");

@@ -13,7 +13,7 @@ struct Rope {
     kAdjacent,  // (2i, 2i + 1)
   };
 
-  int num_pairs = 0;
+  int num_pairs = 0;  // A multiple of 4.
   Pairs pairs = Pairs::kHalves;
   const float* frequencies = nullptr;
   float magnitude = 1;

@@ -51,15 +51,19 @@ struct Indexer {
   }
 };
 
+Rig::Problem with_random_scores(const Indexer& shape) {
+  return [=](Rig& rig) -> std::vector<Operation> {
+    const auto queries = rig.random_rows(shape.num_heads * shape.head_width);
+    const auto keys = rig.random_rows(shape.head_width);
+    const Rope rope = make_rope(rig, shape.head_width / 4, shape.num_heads == 3 ? kAdjacent : kHalves);
+    return {shape.make(rig, queries, keys, rope, 0.03)};
+  };
+}
+
 TEST_P(Parity, SelectBlocks) {
   for (const Indexer& shape : {Indexer{1, 32, 1, 7, 67}, Indexer{2, 32, 4, 4, 67}, Indexer{3, 64, 2, 33, 300},
                                Indexer{8, 64, 8, 5, 300}, Indexer{4, 128, 16, 3, 256}, Indexer{4, 128, 4, 512, 2300}}) {
-    check(shape.as_case(), [&](Rig& rig) -> std::vector<Operation> {
-      const auto queries = rig.random_rows(shape.num_heads * shape.head_width);
-      const auto keys = rig.random_rows(shape.head_width);
-      const Rope rope = make_rope(rig, shape.head_width / 4, shape.num_heads == 3 ? kAdjacent : kHalves);
-      return {shape.make(rig, queries, keys, rope, 0.03)};
-    });
+    check(shape.as_case(), with_random_scores(shape));
   }
 }
 
@@ -88,7 +92,7 @@ TEST_P(Parity, SelectBlocksTies) {
 }
 
 // The last tokens of a context, whose earlier inputs repeat.
-Case at_end_of(int context, Case test_case) {
+Case at_end_of(int context, const Case& test_case) {
   constexpr int kPeriod = 1040;
   return {.name = str("{} at the end of {}", test_case.name, context),
           .num_tokens = test_case.num_tokens,
@@ -101,6 +105,8 @@ TEST_P(Parity, SelectBlocksAtFullDepth) {
   for (const Indexer& shape : {Indexer{2, 64, 4, 512, 18}, Indexer{1, 32, 1, 2048, 6}}) {
     check(at_end_of(262144, shape.as_case()), with_ties(shape, 100));
   }
+  const Indexer shape = {4, 128, 4, 20, 67};
+  check(at_end_of(20000, shape.as_case()), with_random_scores(shape));
 }
 
 struct Attention {
@@ -174,7 +180,7 @@ TEST_P(Parity, Attend) {
   for (const Attention& shape :
        {Attention{1, 1, 64, 256}, Attention{9, 3, 64, 170, false, false, 32, kAdjacent},
         Attention{4, 4, 128, 170, false, true, 64, kHalves, 1, 1.2F},
-        Attention{20, 1, 64, 70, true, false, 5, kAdjacent}, Attention{32, 4, 128, 70, false, true},
+        Attention{20, 1, 64, 70, true, false, 12, kAdjacent}, Attention{32, 4, 128, 70, false, true},
         Attention{16, 2, 256, 70, true, true, 32}, Attention{24, 2, 256, 70, true, true, 32}}) {
     check(shape.as_case(), shape);
   }

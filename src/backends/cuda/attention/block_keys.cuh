@@ -44,14 +44,13 @@ BASALT_DEVICE void keep_keys(const SelectBlocks& op, const Step& step, int first
 
   const int first_kept = max(0, step.num_tokens - SelectBlocks::kRecentKeys);
   for (int token = first_kept + own; first_token == 0 && token < step.num_tokens; token += kKeepTokens) {
-    Head<kMaxIndexerWidth>(raw(token), width).for_each_quad([&](int column, float (&x)[4]) {
+    Head<kMaxIndexerWidth>(raw(token), {}, width).for_each_quad([&](int column, const float (&x)[4]) {
       at<float4>(recent(token) + column) = at<float4>(x);
     });
   }
   if (!ends_block) return;
-  Head<kMaxIndexerWidth> key(staging[own], width);
-  key.prepare(op.key_norm, op.rope, start + end - block_size);
-  key.store(block_key(op, (start + end) / block_size - 1));
+  Head<kMaxIndexerWidth>::prepared(staging[own], op.key_norm, op.rope, start + end - block_size, width)
+      .store(block_key(op, (start + end) / block_size - 1));
 }
 
 }  // namespace basalt::cuda::attention

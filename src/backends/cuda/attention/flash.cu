@@ -60,10 +60,10 @@ class Block {
     const Block block{job, shared, start, rows, job.share_of(start + (rows.end - 1) / job.group + 1, kTile)};
     const int group = uniform_warp_index() / kGroupWarps;
     if (group == 2) {
-      wgmma::shrink_registers<40>();
+      wgmma::shrink_registers<72>();
       block.copy();
     } else {
-      wgmma::grow_registers<232>();
+      wgmma::grow_registers<216>();
       block.attend(group);
     }
   }
@@ -90,7 +90,7 @@ class Block {
   // An item is handed over once the next one is under way.
   BASALT_DEVICE void copy() const {
     if (positions.first >= positions.end) return;
-    const Cache<kWidth> cache(job.op, blockIdx.y);
+    const Cache<kWidth> cache(job.op, blockIdx.y, job.op.cache_type);
     const int num_items = 2 * ceil_div(positions.end - positions.first, kTile);
     Cursor<kSlots> to_fill;
     Cursor<kSlots> to_hand_over;

@@ -59,6 +59,29 @@ struct RowRange {
   int end;
 };
 
+// A gate's logits. Without one, they let all pass.
+BASALT_DEVICE float4 load_gate(const float* gate) {
+  return gate != nullptr ? at<float4>(gate) : float4{INFINITY, INFINITY, INFINITY, INFINITY};
+}
+
+BASALT_DEVICE void write_out(float* out, const Gathered& all, float4 gate) {
+  const float total = all.total;
+  at<float4>(out) =
+      map([=](float x, float logit) { return __fdividef(x, total) * quick_sigmoid(logit); }, all.sum, gate);
+}
+
+// A head as its projection leaves it, and what is to be done to it.
+struct Source {
+  const float* raw;
+  Norm norm = {};
+  Rope rope = {};
+
+  template <int kWidth>
+  BASALT_DEVICE Head<kWidth> prepared(int position) const {
+    return Head<kWidth>::prepared(raw, norm, rope, position);
+  }
+};
+
 // A `head` counts through the tokens of the step.
 struct Job {
   Attend op;
@@ -100,18 +123,30 @@ struct Job {
   BASALT_DEVICE const float* raw_query(size_t head) const {
     return op.queries + head * (op.gated ? 2 : 1) * op.head_width;
   }
-  BASALT_DEVICE const float* raw(Part part, size_t token, int kv_head) const {
-    return (part == Part::kKey ? op.keys : op.values) + (token * op.num_kv_heads + kv_head) * op.head_width;
+
+  BASALT_DEVICE Source query_source(size_t head) const { return {raw_query(head), op.query_norm, op.rope}; }
+  BASALT_DEVICE Source source(Part part, size_t token, int kv_head) const {
+    const size_t first = (token * op.num_kv_heads + kv_head) * op.head_width;
+    return part == Part::kKey ? Source{op.keys + first, op.key_norm, op.rope} : Source{op.values + first};
   }
 
-  BASALT_DEVICE float4 load_gate(size_t head, int column) const {
-    return op.gated ? at<float4>(raw_query(head) + op.head_width + column) : float4{};
+  // Half a warp appends one of the step's keys and values, [token][KV head][key, value].
+  template <int kWidth>
+  BASALT_DEVICE void append(int item, Type cache_type) const {
+    const int token = item / 2 / op.num_kv_heads;
+    const int kv_head = item / 2 % op.num_kv_heads;
+    const auto part = static_cast<Part>(item % 2);
+    const int position = *step.position + token;
+    const Cache<kWidth> cache(op, kv_head, cache_type);
+    cache.store(source(part, token, kv_head).template prepared<kWidth>(position), part, cache.row_of(position));
   }
-  BASALT_DEVICE void write_out(size_t head, int column, const Gathered& all, float4 gate) const {
-    float4 out = scale(__fdividef(1, all.total), all.sum);
-    if (op.gated) out = map([](float x, float logit) { return x * quick_sigmoid(logit); }, out, gate);
-    at<float4>(op.out + head * op.head_width + column) = out;
+  BASALT_PORTABLE int num_appended() const { return step.num_tokens * op.num_kv_heads * 2; }
+
+  // Null without a gate.
+  BASALT_DEVICE const float* gate(size_t head, int column) const {
+    return op.gated ? raw_query(head) + op.head_width + column : nullptr;
   }
+  BASALT_DEVICE float* out(size_t head, int column) const { return op.out + head * op.head_width + column; }
 
   BASALT_DEVICE void store_sum(size_t head, int split, int column, float4 sum) const {
     at<float4>(sums + (head * max_splits + split) * op.head_width + column) = sum;

@@ -19,23 +19,14 @@ constexpr int kMaxMasked = 32768;
 template <int kWidth>
 __global__ void __launch_bounds__(kThreads) prepare_kernel(const __grid_constant__ Prompt job) {
   take_turn();
-  const Attend& op = job.op;
-  const int num_queries = op.out != nullptr ? op.num_heads : 0;
-  const size_t item = (static_cast<size_t>(blockIdx.x) * kThreads + threadIdx.x) / kHeadLanes;
-  const int token = item / (num_queries + 2 * op.num_kv_heads);
-  const int index = item % (num_queries + 2 * op.num_kv_heads);
-  if (token >= job.step.num_tokens) return;
-
-  const bool is_query = index < num_queries;
-  const int kv_head = is_query ? index / job.group : (index - num_queries) / 2;
-  const auto part = static_cast<Part>(is_query ? 0 : (index - num_queries) % 2);
-  Head<kWidth> head(is_query ? job.raw_query(static_cast<size_t>(token) * op.num_heads + index)
-                             : job.raw(part, token, kv_head));
-  const int position = *job.step.position + token;
-  if (part == Part::kKey) head.prepare(is_query ? op.query_norm : op.key_norm, op.rope, position);
-  if (is_query) return head.store(job.query(kv_head, token * job.group + index % job.group));
-  const Cache<kWidth> cache(op, kv_head);
-  cache.store(head, part, cache.row_of(position));
+  const int item = blockIdx.x * (kThreads / kHeadLanes) + threadIdx.x / kHeadLanes;
+  if (item < job.num_appended()) return job.append<kWidth>(item, job.op.cache_type);
+  const int token = (item - job.num_appended()) / job.op.num_heads;
+  const int head = (item - job.num_appended()) % job.op.num_heads;
+  if (token >= job.step.num_tokens || job.op.out == nullptr) return;
+  job.query_source(item - job.num_appended())
+      .template prepared<kWidth>(*job.step.position + token)
+      .store(job.query(head / job.group, token * job.group + head % job.group));
 }
 
 // A block makes the mask of one token.
@@ -82,7 +73,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) attend_kernel(const __grid_
   if (last_position < job.end_of_flash || blockIdx.z >= job.num_splits()) return;
   const Visible visible(job.op.selection, last_token, last_position);
   const auto [begin, end] = job.share_of(visible.count, kTile);
-  const Cache<kWidth> cache(job.op, blockIdx.y);
+  const Cache<kWidth> cache(job.op, blockIdx.y, job.op.cache_type);
 
   const int lane = lane_index();
   const int first_row = rows.first + warp_index() * 16;
@@ -154,8 +145,8 @@ __global__ void __launch_bounds__(kThreads) join_kernel(const __grid_constant__ 
     const int token = head / job.op.num_heads;
     const int num_splits =
         is_prompt ? prompt_splits : job.num_splits(Visible(job.op.selection, token, start + token).count);
-    const float4 gate = job.load_gate(head, column);
-    job.write_out(head, column, job.join_splits(head, column, num_splits), gate);
+    const float4 gate = load_gate(job.gate(head, column));
+    write_out(job.out(head, column), job.join_splits(head, column, num_splits), gate);
   }
 }
 
@@ -170,9 +161,9 @@ void launch_attend(Queue& queue, const Prompt& job) {
 template <int kWidth>
 void attend_prompt(Queue& queue, const Step& step, const Attend& op) {
   Prompt job{{op, step}};
-  const size_t num_queries = op.out != nullptr ? op.num_heads : 0;
-  job.queries = queue.scratch<half>(step.num_tokens * num_queries * kWidth);
-  const size_t num_heads = step.num_tokens * (num_queries + 2 * op.num_kv_heads);
+  const size_t num_queries = op.out != nullptr ? step.num_tokens * op.num_heads : 0;
+  job.queries = queue.scratch<half>(num_queries * kWidth);
+  const size_t num_heads = num_queries + job.num_appended();
   queue.launch(prepare_kernel<kWidth>, {ceil_div(num_heads * kHeadLanes, kThreads), kThreads}, job);
   if (op.out == nullptr) return;
 

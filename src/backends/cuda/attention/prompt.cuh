@@ -32,8 +32,8 @@ struct Prompt : Job {
   template <int kWarps, int kWidth>
   BASALT_DEVICE void fetch_queries(Tile<kWidth, 16 * kWarps>& tile, int kv_head, RowRange rows) const {
     const int first = rows.first + warp_index() % kWarps * 16;
-    tile.template for_each_chunk<kWarps>([&](uint4* chunk, int row, int index) {
-      copy_16_async(chunk, query(kv_head, min(first + row, rows.end - 1)) + index * 8);
+    tile.template for_each_piece<kWarps, 8>([&](auto chunk_at, int own, int column) {
+      copy_16_async(chunk_at(column / 8), query(kv_head, min(first + own, rows.end - 1)) + column);
     });
   }
 };
@@ -84,18 +84,18 @@ struct Softmax {
     const bool has_row = rows.first + quad_row() < rows.end;
     const size_t head = job.head_of(kv_head, min(rows.first + quad_row(), rows.end - 1));
     const bool is_whole = job.num_splits() == 1;
+    const float* gate = is_whole ? job.gate(head, quad_column()) : nullptr;
     if (has_row && !is_whole && quad_column() == 0) job.store_total(head, blockIdx.z, own.best, own.total);
 #pragma unroll
     for (int first = 0; first < kWidth / 8; first += kBatch) {
       float4 gates[kBatch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i)
-        gates[i] = is_whole ? job.load_gate(head, (first + i) * 8 + quad_column()) : float4{};
+      for (int i = 0; i < kBatch; ++i) gates[i] = load_gate(gate != nullptr ? gate + (first + i) * 8 : nullptr);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const int column = (first + i) * 8 + quad_column();
         own.sum = trade_for_quad(sums[first + i]);
-        if (has_row && is_whole) job.write_out(head, column, own, gates[i]);
+        if (has_row && is_whole) write_out(job.out(head, column), own, gates[i]);
         if (has_row && !is_whole) job.store_sum(head, blockIdx.z, column, own.sum);
       }
     }

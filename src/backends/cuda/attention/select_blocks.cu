@@ -15,13 +15,14 @@ using namespace attention;
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kScoreTokens = 16;                // In a block of the scoring kernel.
-constexpr size_t kMaxScores = size_t{1} << 26;  // At a time; a longer prompt goes in parts.
+constexpr size_t kMaxScores = size_t{1} << 25;  // At a time; a longer prompt goes in parts.
 
 struct Indexing {
   SelectBlocks op;
   Step step;
-  half* queries;  // [token][head][head_width]
-  float* scores;  // [token of the part][max_blocks]
+  half* queries;        // [token][head][head_width]
+  float* scores;        // [token of the part][max_blocks]
+  int32_t* candidates;  // Likewise.
   int max_blocks;
   int first_token;  // Of the part.
   int end_token;
@@ -41,9 +42,9 @@ __global__ void __launch_bounds__(kKeepThreads) prepare_kernel(const __grid_cons
   const int token = blockIdx.x * kKeepTokens + threadIdx.x / kHeadLanes;
   if (token >= job.step.num_tokens) return;
   const size_t first = (static_cast<size_t>(token) * op.num_heads + blockIdx.y - 1) * op.head_width;
-  Head<kMaxIndexerWidth> query(op.queries + first, op.head_width);
-  query.prepare(op.query_norm, op.rope, *job.step.position + token);
-  query.store(job.queries + first);
+  Head<kMaxIndexerWidth>::prepared(op.queries + first, op.query_norm, op.rope, *job.step.position + token,
+                                   op.head_width)
+      .store(job.queries + first);
 }
 
 // While the kernel ahead runs, for the keys that this one's warp will read.
@@ -117,10 +118,55 @@ __global__ void __launch_bounds__(kThreads) score_kernel(const __grid_constant__
   }
 }
 
+// A score that at least `count` of them reach, and seldom many more: about the count-th among the threads' highest.
+// Scores are not negative, so they order as their bits do.
+BASALT_DEVICE float least_candidate(const float* scores, int num_scores, int count) {
+  constexpr int kLastBit = 17;
+  if (num_scores <= 4 * kKthKeyThreads) return 0;
+  float highest = 0;
+#pragma unroll 4
+  for (int first = 4 * threadIdx.x; first + 4 <= num_scores; first += 4 * kKthKeyThreads) {
+    const float4 quad = at<float4>(scores + first);
+    highest = fmaxf(fmaxf(highest, fmaxf(quad.x, quad.y)), fmaxf(quad.z, quad.w));
+  }
+  uint32_t bound = 0;
+#pragma unroll 1
+  for (uint32_t bit = 1U << 30; bit >= 1U << kLastBit; bit >>= 1) {
+    if (__syncthreads_count(__float_as_uint(highest) >= (bound | bit)) >= count) bound |= bit;
+  }
+  return __uint_as_float(bound);
+}
+
+// A warp lists the blocks from `begin` to `end` whose scores reach `least`, in order, and returns their number.
+BASALT_DEVICE int list_candidates(const float* scores, int begin, int end, float least, int32_t* list) {
+  const auto load = [&](int first) { return first < end ? at<float4>(scores + first) : float4{}; };
+  const uint32_t lower_lanes = (1U << lane_index()) - 1;
+  int count = 0;
+  float4 next = load(begin + 4 * lane_index());
+#pragma unroll 1
+  for (int first = begin + 4 * lane_index(); first - 4 * lane_index() < end; first += 4 * kWarpSize) {
+    const float4 quad = next;
+    next = load(first + 4 * kWarpSize);
+    bool reaches[4];
+    int place = count;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      reaches[i] = first + i < end && (&quad.x)[i] >= least;
+      const uint32_t lanes = __ballot_sync(kAllLanes, reaches[i]);
+      place += __popc(lanes & lower_lanes);
+      count += __popc(lanes);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (reaches[i]) list[place++] = first + i;
+    }
+  }
+  __syncwarp();
+  return count;
+}
+
 // A block chooses for one token. A warp has a run of consecutive blocks, so that the choice comes out in rising order.
 __global__ void __maxnreg__(32) choose_kernel(const __grid_constant__ Indexing job) {
-  constexpr int kStride = 4 * kWarpSize;
-  constexpr int kAhead = 2;
   take_turn();
   const Selection& selection = job.op.selection;
   const int token = job.first_token + blockIdx.x;
@@ -131,47 +177,31 @@ __global__ void __maxnreg__(32) choose_kernel(const __grid_constant__ Indexing j
     return;
   }
 
-  // The whole warp calls `visit(keys)`, each lane with four of them. Those past the end are zero, below any other.
-  const float* scores = job.scores + static_cast<size_t>(blockIdx.x) * job.max_blocks;
-  const int run = round_up(ceil_div(num_blocks, kKthKeyThreads / kWarpSize), kStride);
+  const size_t row = static_cast<size_t>(blockIdx.x) * job.max_blocks;
+  const float* scores = job.scores + row;
+  const int run = round_up(ceil_div(num_blocks, kKthKeyThreads / kWarpSize), 4);
   const int begin = uniform_warp_index() * run;
-  const int end = min(begin + run, num_blocks);
-  const auto for_each_quad = [&](auto visit) {
-#pragma unroll 1
-    for (int first = begin; first < end; first += kAhead * kStride) {
-      const auto index = [&](int i) { return first + i * kStride + 4 * lane_index(); };
-      float4 quads[kAhead];
-#pragma unroll
-      for (int i = 0; i < kAhead; ++i) quads[i] = index(i) < end ? at<float4>(scores + index(i)) : float4{};
-#pragma unroll
-      for (int i = 0; i < kAhead; ++i) {
-        if (first + i * kStride >= end) break;
-        uint64_t keys[4];
-#pragma unroll
-        for (int j = 0; j < 4; ++j) keys[j] = index(i) + j < end ? rank_key((&quads[i].x)[j], index(i) + j) : 0;
-        visit(keys);
-      }
-    }
-  };
+  int32_t* list = job.candidates + row + begin;
+  const int size = list_candidates(scores, begin, min(begin + run, num_blocks),
+                                   least_candidate(scores, num_blocks, selection.budget), list);
+
+  // The whole warp calls `visit`. Keys past the end of its list are zero, below any other.
+  const auto key_at = [&](int index) { return index < size ? rank_key(scores[list[index]], list[index]) : 0; };
+  const uint64_t first_key = key_at(lane_index());
   const auto for_each_key = [&](auto visit) {
-    for_each_quad([&](const uint64_t (&keys)[4]) {
-#pragma unroll
-      for (const uint64_t key : keys) visit(key);
-    });
+    visit(first_key);
+#pragma unroll 1
+    for (int first = kWarpSize; first < size; first += kWarpSize) visit(key_at(first + lane_index()));
   };
 
   const uint64_t bound = kth_key(selection.budget, for_each_key, [](int, int2&) {});
   int count = 0;
   for_each_key([&](uint64_t key) { count += key >= bound; });
   chosen += __shfl_sync(kAllLanes, scan_block(count).before, 0);
-  for_each_quad([&](const uint64_t (&keys)[4]) {
-    const Scan place = scan_warp((keys[0] >= bound) + (keys[1] >= bound) + (keys[2] >= bound) + (keys[3] >= bound));
-    int32_t* own = chosen + place.before;
-#pragma unroll
-    for (const uint64_t key : keys) {
-      if (key >= bound) *own++ = rank_index(key);
-    }
-    chosen += place.total;
+  for_each_key([&](uint64_t key) {
+    const uint32_t lanes = __ballot_sync(kAllLanes, key >= bound);
+    if (key >= bound) chosen[__popc(lanes & ((1U << lane_index()) - 1))] = rank_index(key);
+    chosen += __popc(lanes);
   });
 }
 
@@ -187,6 +217,7 @@ void enqueue(Queue& queue, const Step& step, const SelectBlocks& op) {
   const int max_blocks = job.max_blocks = op.pages.count * op.blocks_per_page();
   const int part_size = std::min<int>(step.num_tokens, std::max<size_t>(kMaxScores / max_blocks, 1));
   job.scores = queue.scratch<float>(static_cast<size_t>(part_size) * max_blocks);
+  job.candidates = queue.scratch<int32_t>(static_cast<size_t>(part_size) * max_blocks);
   const auto score = op.head_width == 128  ? score_kernel<128>
                      : op.head_width == 64 ? score_kernel<64>
                                            : score_kernel<32>;
