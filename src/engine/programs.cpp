@@ -9,6 +9,7 @@ namespace {
 
 // They keep a GPU busy while the host reads the last draws and starts the rest of the step.
 constexpr ptrdiff_t kOpeningLayers = 2;
+constexpr int kNearPositions = 2048;  // Without an indexer. Back ends plan otherwise for so short a context.
 constexpr float kUnlistedLogit = -1e9F;
 
 size_t count_opening_layers(const model::Geometry& geometry) {
@@ -41,8 +42,8 @@ Programs::Programs(const model::Geometry& geometry, const model::Weights& weight
       mailbox_(backend.allocate_mailbox(sizeof(int32_t) * 2 * kMaxTentative)),
       num_opening_layers_(count_opening_layers(geometry)),
       near_state_(memory.state) {
-  if (geometry.indexer_budget > 0)
-    near_state_.pages.count = std::min(near_state_.pages.count, geometry.indexer_budget / kPageSize);
+  const int near_end = geometry.indexer_budget > 0 ? geometry.indexer_budget : kNearPositions;
+  near_state_.pages.count = std::min(near_state_.pages.count, near_end / kPageSize);
   // The largest steps make the back end reserve its scratch memory now, not in the middle of a request.
   const Step chunk{largest_chunk, Phase::kPrompt, memory.position()};
   backend.compile(chunk, layers());

@@ -98,7 +98,7 @@ class Programs {
   Backend& backend_;
   Buffer mailbox_;
   size_t num_opening_layers_;
-  model::State near_state_;  // With only the pages within that budget, or all if there is none.
+  model::State near_state_;  // With only the pages within that budget, or those of a short context.
   bool is_near_ = false;
 
   std::deque<Matrix> head_parts_;

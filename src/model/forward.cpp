@@ -140,11 +140,13 @@ void ForwardPass::attention(const AttentionWeights& weights, const State::Layer&
 
 void ForwardPass::attend(const AttentionWeights& weights, const State::Layer& state, int block_size, const Input& input,
                          bool attends) {
+  // Within the budget every block is selected, so the indexer only keeps its keys for later.
+  const bool selects = attends && state_.pages.capacity() > geometry_.indexer_budget;
   project(input, {
                      {attends ? weights.query : nullptr, {activations_.queries}},
                      {weights.key, {activations_.keys}},
                      {weights.value, {activations_.values}},
-                     {attends ? weights.indexer.query : nullptr, {activations_.indexer_queries}},
+                     {selects ? weights.indexer.query : nullptr, {activations_.indexer_queries}},
                      {weights.indexer.key, {activations_.indexer_keys}},
                  });
 
@@ -158,7 +160,7 @@ void ForwardPass::attend(const AttentionWeights& weights, const State::Layer& st
   op.cache = state.pooled.cache;
   op.cache_type = state_.cache_type;
   op.pages = state_.pages;
-  if (block_size != 0) op.selection = select_blocks(weights.indexer, state, block_size, attends);
+  if (block_size != 0) op.selection = select_blocks(weights.indexer, state, block_size, selects);
   if (attends) op.out = activations_.mixed;
   operations_.emplace_back(op);
 }
