@@ -9,6 +9,7 @@
 
 namespace kernels = basalt::kernels;
 
+namespace {
 // Memory that both processors see, until the program ends.
 template <class T = std::byte>
 T* allocate(size_t count) {
@@ -16,6 +17,7 @@ T* allocate(size_t count) {
   if (cudaMallocManaged(&data, count * sizeof(T)) != cudaSuccess) throw basalt::Error("out of GPU memory");
   return static_cast<T*>(data);
 }
+}  // namespace
 
 int main() try {
   const kernels::Gpu gpu;
