@@ -12,6 +12,8 @@ constexpr double kLearningRate = 0.3;
 constexpr double kLargestSurprise = 0.5;  // In the logarithm of a ratio of times.
 constexpr double kLeastSlope = 0.01;
 constexpr int kLongestRun = 256;
+// Each new size of window takes a GPU several steps' time to compile.
+constexpr std::array kCounts = {1, 2, 3, 4, 5, 7, 11, 15};
 
 }  // namespace
 
@@ -25,7 +27,7 @@ DraftPlan DraftPolicy::choose(std::span<const double> host_chances, int max_gues
     for (DraftPlan plan{source, 1}; plan.count <= most; ++plan.count) {
       all_right *= next_chance(plan.count - 1);
       num_tokens += all_right;
-      if (num_tokens / cost(plan) <= best_speed) continue;
+      if (!std::ranges::binary_search(kCounts, plan.count) || num_tokens / cost(plan) <= best_speed) continue;
       best = plan;
       best_speed = num_tokens / cost(plan);
     }

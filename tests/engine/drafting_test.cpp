@@ -100,7 +100,7 @@ TEST(DraftPolicy, GivesUpDraftsThatFailAndReturnsToThem) {
 
 TEST(DraftPolicy, TakesTheBetterSource) {
   const DraftPolicy policy;
-  EXPECT_EQ(policy.choose(std::vector(8, 0.99), 3), (DraftPlan{DraftPlan::kHost, 8}));
+  EXPECT_EQ(policy.choose(std::vector(7, 0.99), 3), (DraftPlan{DraftPlan::kHost, 7}));
   EXPECT_EQ(policy.choose(std::vector(8, 0.2), 1), (DraftPlan{DraftPlan::kLayer, 1}));
   EXPECT_EQ(policy.choose(std::vector(8, 0.05), 0).count, 0);
 }

@@ -310,6 +310,8 @@ template <int kWidth>
 __global__ void __launch_bounds__(kThreads, 2) delta_rule_kernel(const __grid_constant__ Recurrence job) {
   static_assert(sizeof(HeadJournal<kWidth>) == DeltaRule{.head_width = kWidth}.journal_size() * sizeof(float));
   __shared__ Shared<kWidth> shared;
+  // A window's next product can stage its weights meanwhile. An empty window is followed by a prompt's kernels.
+  if (job.step.num_tokens > 0) allow_next_kernel();
   Head<kWidth> head(job, shared);
   head.settle();
   take_turn();
