@@ -99,9 +99,9 @@ void enqueue(Queue& queue, const Step& step, const MixStreams& op) {
 
 // A prompt follows an empty window, which takes in the journal.
 void enqueue(Queue& queue, const Step& step, const DeltaRule& op) {
-  if (step.phase == Phase::kDecode) return window::delta_rule(queue, step, op);
-  window::delta_rule(queue, {0, Phase::kDecode, step.position}, op);
-  prompt::delta_rule(queue, step.num_tokens, op);
+  const bool is_prompt = step.phase == Phase::kPrompt;
+  window::delta_rule(queue, is_prompt ? Step{0, Phase::kDecode, step.position} : step, op);
+  if (is_prompt) prompt::delta_rule(queue, step.num_tokens, op);
 }
 
 void enqueue(Queue& queue, const Step& step, std::span<const Operation> operations) {
