@@ -281,41 +281,6 @@ class Barrier {
 #endif
   }
 
-  // A phase of such a barrier ends when the bytes that one thread expects have been sent, by any blocks of the cluster.
-  BASALT_DEVICE void init_for_cluster() {
-    init(1);
-#if __CUDA_ARCH__ >= 900
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-#endif
-  }
-
-  BASALT_DEVICE void expect_bytes(int count) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(count)
-                 : "memory");
-#endif
-  }
-
-  // Stores a float2 or a float4 at the same place in block `rank`, and counts it at the same barrier there.
-  template <class Vector>
-  BASALT_DEVICE void send(int rank, Vector* to, Vector value) {
-#if __CUDA_ARCH__ >= 900
-    uint32_t place;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(place) : "r"(shared_address(to)), "r"(rank));
-    const uint32_t barrier = place + shared_address(this) - shared_address(to);
-    if constexpr (sizeof(Vector) == sizeof(float2)) {
-      asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%2,%3}, [%1];" ::"r"(place),
-                   "r"(barrier), "f"(value.x), "f"(value.y)
-                   : "memory");
-    } else {
-      asm volatile(
-          "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2,%3,%4,%5}, [%1];" ::"r"(place),
-          "r"(barrier), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
-          : "memory");
-    }
-#endif
-  }
-
   BASALT_DEVICE void wait(int parity) {
     uint32_t done;
     do {
