@@ -8,12 +8,14 @@ namespace basalt::cuda::window {
 
 inline constexpr int kMultiplyWarps = 12;
 inline constexpr int kMultiplyThreads = kMultiplyWarps * kWarpSize;
-inline constexpr int kLeastFinishingThreads = 3 * kWarpSize;
+inline constexpr int kFinishWarps = 3;
+inline constexpr int kFinishThreads = kFinishWarps * kWarpSize;
+inline constexpr int kWorkingThreads = kMultiplyThreads + kFinishThreads;
 
 inline constexpr int kPartialBytes = kTileRows * sizeof(float);  // A partial sum has a float for each row of a tile.
 inline constexpr int kMaxDepth = 8;                              // The slots that a warp has in the ring.
 inline constexpr int kPageItems = 8;                             // The items that a warp works out at a time.
-inline constexpr int kSourceBytes = 16;
+inline constexpr int kPageTurns = kPageItems + kMaxDepth;        // With those whose weights it asks for.
 inline constexpr int kMaxClusterRounds = 4;
 
 // An item, with nothing left to work out. Places are offsets in shared memory.
@@ -30,7 +32,7 @@ struct Work {
     uint8_t num_steps;
     uint8_t num_columns;
     uint16_t partial_stride;  // From one column's partial sum to the next's.
-    uint16_t next_bytes;      // Of the item that gets the slot next, if any does.
+    uint16_t next;            // The Source of the item that gets the slot next, if any may.
   };
   struct alignas(16) Operands {
     int weights;
@@ -38,20 +40,25 @@ struct Work {
     int scales;
     uint32_t rows;  // With four columns or fewer, a byte for each of four that names its input row.
   };
-  struct alignas(16) Tail {
-    ClusterPlace partials;  // Of the first column.
-    const std::byte* next_source;
-  };
 
   Head head;
   Operands operands;
-  Tail tail;
+  ClusterPlace partials;  // Of the first column.
+};
+
+// An item's weights. Without a size there is no item.
+struct alignas(16) Source {
+  const std::byte* data;
+  uint16_t size_bytes;
+  int16_t group;  // See Item.
+  int expert_bytes;
 };
 
 // It comes first in shared memory.
 struct Board {
   std::byte zeros[128 + kSegmentSize];
   Work pages[kMultiplyWarps][kPageItems + 1];
+  Source sources[kMultiplyWarps][kPageTurns];
   Barrier landed[kMaxDepth * kMultiplyWarps];  // For each slot.
   Barrier woken;                               // The earlier kernels have ended.
   Barrier has_squares;                         // Those of the input's norm.
@@ -61,6 +68,5 @@ struct Board {
 BASALT_DEVICE Board& board() { return at<Board>(dynamic_shared()); }
 
 BASALT_DEVICE int finishing_thread() { return threadIdx.x - kMultiplyThreads; }
-BASALT_DEVICE int num_finishing_threads() { return blockDim.x - kMultiplyThreads; }
 
 }  // namespace basalt::cuda::window

@@ -43,7 +43,6 @@ void launch_gate_up(Queue& queue, int num_tokens, const ExpertLayer& layer, cons
   BlockPlan block(queue);
   for (size_t i = 0; i < matrices.size(); ++i) job.matrices[i] = block.operand(matrices[i], kSegmentSteps);
   const GroupTable table = place(hidden.table, block);
-  job.sources_offset = block.take(layer.experts ? kMultiplyThreads * kSourceBytes : 0);
   job.router = Router(layer, num_tokens, block);
   for (Form& form : part.input.forms) form = block.place(form);
   for (size_t i = 0; i < matrices.size(); ++i) connect(job.matrices[i], form_for(part.input, matrices[i]));

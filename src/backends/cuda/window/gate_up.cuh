@@ -16,7 +16,6 @@ struct GateUp {
   Divisor items;  // Of a task.
   Divisor num_blocks;
   int max_groups;
-  int sources_offset;  // Where the multiplying lanes keep their items until the routes are known.
   Router router;
   Form hidden[2];       // A row for each column.
   Operand matrices[4];  // Gate and up of each kind, all cut into items alike.

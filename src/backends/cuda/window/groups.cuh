@@ -67,12 +67,12 @@ class Router {
         num_experts_(layer.num_experts),
         num_tokens_(num_tokens),
         offset_(block.take(num_tokens * layer.routes.per_token * 2 * sizeof(int))),
-        candidates_offset_(block.take(
-            logits_ == nullptr ? 0 : std::min(num_tokens, kWarps) * candidate_room(num_experts_) * sizeof(uint64_t))) {}
+        candidates_offset_(block.take(logits_ == nullptr ? 0
+                                                         : std::min(num_tokens, kFinishWarps) *
+                                                               candidate_room(num_experts_) * sizeof(uint64_t))) {}
 
   // The table is complete after the next barrier.
   BASALT_DEVICE void fill(const GroupTable& table) const {
-    if (finishing_thread() >= kThreads) return;
     find_routes(table.num_routes);
     if (num_tokens_ > 1) return sort(table);
     __syncwarp();
@@ -87,8 +87,7 @@ class Router {
   BASALT_DEVICE void publish() const {
     if (logits_ == nullptr) return;
 #pragma unroll 1
-    for (int token = finishing_thread() / kWarpSize; token < num_tokens_;
-         token += num_finishing_threads() / kWarpSize) {
+    for (int token = finishing_thread() / kWarpSize; token < num_tokens_; token += kFinishWarps) {
       const int first = token * per_token_.value();
       if (lane_index() < per_token_.value()) routes_.experts[first + lane_index()] = experts()[first + lane_index()];
       weigh_experts(logits_ + token * num_experts_, per_token_.value(), experts() + first, routes_.weights + first);
@@ -96,23 +95,20 @@ class Router {
   }
 
  private:
-  static constexpr int kThreads = kLeastFinishingThreads;
-  static constexpr int kWarps = kThreads / kWarpSize;
-
   BASALT_DEVICE int32_t* experts() const { return &at<int32_t>(dynamic_shared() + offset_); }  // Of each route.
-  BASALT_DEVICE static void sync() { NamedBarrier{6, kThreads}.sync(); }
+  BASALT_DEVICE static void sync() { NamedBarrier{6, kFinishThreads}.sync(); }
 
   BASALT_DEVICE void find_routes(int num_routes) const {
     if (logits_ == nullptr) {
 #pragma unroll 1
-      for (int route = finishing_thread(); route < num_routes; route += kThreads)
+      for (int route = finishing_thread(); route < num_routes; route += kFinishThreads)
         experts()[route] = __ldcg(routes_.experts + route);
       return;
     }
     const int warp = uniform_warp_index() - kMultiplyWarps;
     uint64_t* candidates = &at<uint64_t>(dynamic_shared() + candidates_offset_) + warp * candidate_room(num_experts_);
 #pragma unroll 1
-    for (int token = warp; token < num_tokens_; token += kWarps) {
+    for (int token = warp; token < num_tokens_; token += kFinishWarps) {
       choose_experts(logits_ + token * num_experts_, num_experts_, per_token_.value(), candidates,
                      experts() + token * per_token_.value());
     }
@@ -129,7 +125,7 @@ class Router {
     sync();
     // Two lanes count the routes that come before one, and those with a lower expert.
 #pragma unroll 1
-    for (int first = 0; first < num_routes; first += kThreads / 2) {
+    for (int first = 0; first < num_routes; first += kFinishThreads / 2) {
       const int route = first + finishing_thread() / 2;
       const int own = experts()[min(route, num_routes - 1)];
       uint32_t before = 0;

@@ -116,7 +116,7 @@ struct Round {
   BASALT_DEVICE void for_each(int count, Expect expect, Write write) const {
     const int first = finishing_thread() / kWidth;
 #pragma unroll 1
-    for (int i = first; i == first || i < count; i += num_finishing_threads() / kWidth) {
+    for (int i = first; i == first || i < count; i += kFinishThreads / kWidth) {
       const auto expected = expect(min(i, count - 1));
       if (i == first) {
         __syncwarp();

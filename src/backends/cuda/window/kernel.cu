@@ -40,7 +40,9 @@ class Stream {
     const int warp = uniform_warp_index();
     if (!routes() || blockIdx.x != 0) allow_next_kernel();
     set_up(warp);
-    warp < kMultiplyWarps ? multiply_items(warp) : finish_rounds();
+    if (warp < kMultiplyWarps) return multiply_items(warp);
+    if (warp < kMultiplyWarps + kFinishWarps) return finish_rounds();
+    await_earlier_kernels();  // Spare warps hold their registers until all the grid's blocks have their places.
   }
 
  private:
@@ -57,9 +59,9 @@ class Stream {
   // Whether the items depend on routes that are not known until the earlier kernels have ended.
   BASALT_DEVICE bool routes() const { return is(Job::Kind::kGateUp) && launch_.table.num_routes > 0; }
 
-  // In a kernel that routes, it also says that the groups are known.
-  BASALT_DEVICE NamedBarrier input_ready() const { return routes() ? everyone(1) : NamedBarrier{1, kMultiplyThreads}; }
-  BASALT_DEVICE static NamedBarrier everyone(int id) { return {id, static_cast<int>(blockDim.x)}; }
+  BASALT_DEVICE static NamedBarrier multipliers() { return {7, kMultiplyThreads}; }
+  BASALT_DEVICE static NamedBarrier everyone(int id) { return {id, kWorkingThreads}; }
+  BASALT_DEVICE static NamedBarrier input_and_groups_ready() { return everyone(1); }
   BASALT_DEVICE static NamedBarrier partials_ready(int round) { return everyone(2 + (round & 1)); }
   BASALT_DEVICE static NamedBarrier partials_free(int round) { return everyone(4 + (round & 1)); }
 
@@ -91,13 +93,12 @@ class Stream {
         board().woken.init(1);
         ring_.square_bytes > 0 ? board().has_squares.init_for_bytes(ring_.square_bytes) : board().has_squares.init(1);
       }
-    } else if (warp == kMultiplyWarps + 1 && block_.spread() > 1) {
+    } else if (threadIdx.x == kMultiplyThreads + kWarpSize && block_.spread() > 1) {
       const int per_round = ring_.tasks_per_round.value();
       Barrier* barrier = board().received;
 #pragma unroll 1
-      for (int left = num_own_tasks(); left > 0; left -= per_round, ++barrier) {
-        if (elect_one()) barrier->init_for_bytes(min(left, per_round) * ring_.partial_bytes_per_task);
-      }
+      for (int left = num_own_tasks(); left > 0; left -= per_round, ++barrier)
+        barrier->init_for_bytes(min(left, per_round) * ring_.partial_bytes_per_task);
     }
     // GateUp has let this kernel in only after it passed the groups on.
     if (const GroupTable& table = launch_.table; is(Job::Kind::kDown) && table.num_routes > 0) {
@@ -124,7 +125,7 @@ class Stream {
     const GroupTable& table = launch_.table;
     await_earlier_kernels();
     job.router.fill(table);
-    input_ready().sync();
+    input_and_groups_ready().sync();
     if (blockIdx.x == 0) {
       if (finishing_thread() < kWarpSize) {
 #pragma unroll 1
@@ -144,7 +145,6 @@ class Stream {
     const PreparedInput& input = block_.part.input;
     const int stream = block_.part.stream;
     const int spread = block_.spread();
-    const NamedBarrier ready = {1, opaque(input_ready().num_threads)};
     const bool announces = opaque(threadIdx.x == kMultiplyThreads - 1 && ring_.square_bytes == 0) != 0;
     if (is(Job::Kind::kMix)) {
       launch_.job.mixing.prepare(block_, warp);
@@ -166,13 +166,14 @@ class Stream {
     }
     commit_copies();
     await_copies<0>();
-    ready.sync();
+    routes() ? input_and_groups_ready().sync() : multipliers().sync();
     if (announces) board().has_squares.arrive();
   }
 
-  // Works out the page that starts at a turn.
-  BASALT_DEVICE Source write_page(const Page& page, int first_turn) const {
-    const int turn = first_turn + lane_index();
+  // Works out entry `index` of the page that starts at `first_turn`, of which `num_turns` are written.
+  BASALT_DEVICE void write_entry(const Page& page, int first_turn, int index, int num_turns) const {
+    if (index >= num_turns) return;
+    const int turn = first_turn + index;
     Item item{};
     int task = 0;
     int num_tasks = 0;
@@ -183,34 +184,31 @@ class Stream {
       task = min(number / items_per_task, num_tasks);
       if (task < num_tasks) item = job.item(block_, task, number % items_per_task);
     });
-    return page.write(turn, item, task, num_tasks);
+    page.write(index, turn, item, task, num_tasks, num_turns);
   }
 
-  BASALT_DEVICE Source routed(const Page& page, Source source) const {
-    page.route(source, launch_.table, launch_.job.gate_up.num_tasks_with(block_, launch_.table.count()));
-    return source;
+  BASALT_DEVICE void route_page(const Page& page, int num_turns) const {
+    page.route(launch_.table, launch_.job.gate_up.num_tasks_with(block_, launch_.table.count()), num_turns);
   }
 
   BASALT_DEVICE void turn_page(int warp, int first_turn) const {
     const Page page(ring_, warp);
     __syncwarp();
-    const Source source = write_page(page, first_turn);
-    page.link(routes() ? routed(page, source) : source);
+    write_entry(page, first_turn, lane_index(), kPageTurns);
+    __syncwarp();
+    if (routes()) route_page(page, kPageTurns);
   }
 
   BASALT_DEVICE void multiply_items(int warp) const {
+    write_entry(Page(ring_, threadIdx.x % kMultiplyWarps), 0, threadIdx.x / kMultiplyWarps, ring_.first_turns);
+    multipliers().sync();
     const Page page(ring_, warp);
-    const auto start = [&](const Source& source) {
-      page.fill(source);
-      page.link(source);
-    };
-    const auto kept = [&]() -> Source& {
-      return (&at<Source>(dynamic_shared() + launch_.job.gate_up.sources_offset))[threadIdx.x];
-    };
-    const Source first = write_page(page, 0);
-    routes() ? void(kept() = first) : start(first);
+    if (!routes()) page.fill();
     acquire_input(warp);
-    if (routes()) start(routed(page, kept()));
+    if (routes()) {
+      route_page(page, ring_.first_turns);
+      page.fill();
+    }
 
     const Work* work = board().pages[warp];
     int round = 0;

@@ -81,7 +81,7 @@ struct Mixing {
           round.partials(0, column * items.value(), within)};
     };
     // The last warp usually has no other outputs.
-    if (blockIdx.x == 0 && round.first_task == 0 && warp_index() == num_warps() - 1) {
+    if (blockIdx.x == 0 && round.first_task == 0 && finishing_thread() >= kFinishThreads - kWarpSize) {
       for (int i = lane_index(); i < num_tokens.value() * streams.value(); i += kWarpSize) write_stream_weight(mix, i);
     }
     round.for_each(round.num_tasks * num_tokens.value() * kTileRows, expect, [&](const Expected& output) {

@@ -91,7 +91,7 @@ RingPlan BlockPlan::ring(const Load& load) {
 
   // A round is at most what the finishing threads can take at once, since they get ready for that while they wait.
   const int own_tasks = ceil_div(load.num_tasks, load.spread);
-  int per_round = std::max(kLeastFinishingThreads / load.threads_per_task, 1);
+  int per_round = std::max(kFinishThreads / load.threads_per_task, 1);
   if (load.spread > 1) {
     per_round = std::max(per_round, ceil_div(own_tasks, kMaxClusterRounds));
   } else if (own_tasks * load.partials_per_task > 2 * kPartialsPerRound) {
@@ -108,6 +108,8 @@ RingPlan BlockPlan::ring(const Load& load) {
   if (room < std::min(wanted, kMinRingBytes)) room = device.shared_bytes_per_block() - size_bytes_;
   if (room < item_bytes_) throw Error("a matrix is too wide for this GPU's shared memory");
   plan.cut_into_slots(std::min(wanted, room / 128 * 128), item_bytes_);
+  const int64_t num_turns = ceil_div(int64_t{load.num_tasks} * load.items_per_task, plan.num_warps) + 1;
+  plan.first_turns = static_cast<int>(std::min<int64_t>(num_turns, kPageTurns));
   plan.offset = take(plan.num_slots * item_bytes_);
 
   const int share = std::min(device.num_multiprocessors() * 1024 / load.num_blocks, 2048);
@@ -116,9 +118,10 @@ RingPlan BlockPlan::ring(const Load& load) {
 }
 
 Grid grid_of(const Queue& queue, int num_blocks, int spread, int shared_bytes) {
-  // Of the 32 warps that a multiprocessor has registers for.
-  constexpr int kFewWarps = 15;
+  // Of the 32 warps that a multiprocessor has registers for. Two of the many only take up room.
+  constexpr int kFewWarps = kMultiplyWarps + kFinishWarps;
   constexpr int kManyWarps = 17;
+  static_assert(kFewWarps + kManyWarps == 32);
   if (queue.next_half() == Half::kRegisters)
     return {num_blocks, kManyWarps * kWarpSize, shared_bytes, spread, Half::kRegisters};
   return {num_blocks, kFewWarps * kWarpSize, std::max(shared_bytes, shared_bytes_of_half(queue)), spread,

@@ -38,6 +38,7 @@ struct RingPlan {
   int num_deep_warps = 0;  // Those with a slot more than the others.
   Divisor depths[2];       // The slots of the others, and theirs.
   int pace_items = 0;      // In flight while the earlier kernels run.
+  int first_turns = 0;     // Those of the first page that can hold an item, or the end.
   bool bulk = false;
 
   // Two rounds' partial sums are kept, so that one is finished while the next is multiplied.

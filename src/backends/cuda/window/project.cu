@@ -86,7 +86,7 @@ void project_part(Queue& queue, int first_token, int num_tokens, const PlainRows
     job.last_slice_items = Divisor(num_items - (spread - 1) * job.slice_items.value());
     const int outputs_per_task = num_tokens * kTileRows;
     job.writes_fours =
-        matrix.rows % 4 == 0 && ceil_div(job.tiles_per_cluster, spread) * outputs_per_task > kLeastFinishingThreads;
+        matrix.rows % 4 == 0 && ceil_div(job.tiles_per_cluster, spread) * outputs_per_task > kFinishThreads;
 
     Part& part = plan.parts[i];
     part.first_block = std::reduce(clusters.begin(), clusters.begin() + i) * spread;
