@@ -54,6 +54,7 @@ struct Exponential {
   static constexpr int kDegree = 6;
 
   BASALT_PORTABLE static constexpr float coefficient(int power) {
+    // NOLINTNEXTLINE(*-avoid-c-arrays): device code indexes it.
     constexpr float kFactorials[kDegree + 1] = {1, 1, 2, 6, 24, 120, 720};
     return 1 / kFactorials[power];
   }
