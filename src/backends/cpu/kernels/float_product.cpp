@@ -16,6 +16,9 @@ constexpr int strips_per_tile(int width) { return width >= 1024 ? kMostRuns : 1;
 
 template <int kTokens, int kStrips, class Weight>
 HWY_NOINLINE HWY_FLATTEN void multiply_strips(const Product& product, int first_strip, int first_token) {
+  // The servers that have AVX-512 are further from their memory.
+  constexpr int kLevel = kTileVectors == 1 ? 2 : 1;
+  constexpr int kAheadBytes = kPrefetchBytes / kStrips / (kLevel == 2 ? 1 : kStrips);
   const int per_tile = strips_per_tile(product.input.width);
   const ptrdiff_t width = product.input.width / per_tile;
   const Weight* strips = reinterpret_cast<const Weight*>(product.tiles) + first_strip * width * kTileRows;
@@ -32,7 +35,7 @@ HWY_NOINLINE HWY_FLATTEN void multiply_strips(const Product& product, int first_
     HWY_UNROLL(4)
     for (int strip = 0; strip < kStrips; ++strip) {
       const Weight* weights = strips + (strip * width + column) * kTileRows;
-      prefetch<2>(weights, kPrefetchBytes / kStrips, 2 * sizeof(Weight) * kTileRows);
+      prefetch<kLevel>(weights, kAheadBytes, 2 * sizeof(Weight) * kTileRows);
       add_column<kTokens>(weights, x, starts[strip] + column, sums[strip]);
       add_column<kTokens>(weights + kTileRows, x, starts[strip] + column + 1, sums[strip]);
     }
