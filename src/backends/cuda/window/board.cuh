@@ -10,7 +10,6 @@ inline constexpr int kMultiplyWarps = 12;
 inline constexpr int kMultiplyThreads = kMultiplyWarps * kWarpSize;
 inline constexpr int kFinishWarps = 3;
 inline constexpr int kFinishThreads = kFinishWarps * kWarpSize;
-inline constexpr int kWorkingThreads = kMultiplyThreads + kFinishThreads;
 
 inline constexpr int kPartialBytes = kTileRows * sizeof(float);  // A partial sum has a float for each row of a tile.
 inline constexpr int kMaxDepth = 8;                              // The slots that a warp has in the ring.
@@ -62,7 +61,11 @@ struct Board {
   Barrier landed[kMaxDepth * kMultiplyWarps];  // For each slot.
   Barrier woken;                               // The earlier kernels have ended.
   Barrier has_squares;                         // Those of the input's norm.
-  Barrier received[kMaxClusterRounds];         // The partial sums that the cluster sends to this block.
+  Barrier has_groups;
+  // A round's partial sums are all there, and are no longer needed. Rounds take two of each in turn, but a cluster's
+  // have their own, which count the bytes sent to them.
+  Barrier summed[kMaxClusterRounds];
+  Barrier finished[2];
 };
 
 BASALT_DEVICE Board& board() { return at<Board>(dynamic_shared()); }

@@ -59,7 +59,6 @@ void launch_gate_up(Queue& queue, int num_tokens, const ExpertLayer& layer, cons
                                     std::max(queue.tuning().routed_kib << 10, kMultiplyWarps * routed_bytes));
     plan.parts[1].ring.cut_into_slots(ring_bytes, routed_bytes);
     std::fill_n(plan.part_of_block, std::max(num_blocks - job.num_shared_units(), 0), 1);
-    plan.parts[0].ring.pace_items = plan.parts[1].ring.pace_items = INT_MAX;
   }
   launch(queue, plan, num_blocks, block.size_bytes(), job.shared.size);
 }

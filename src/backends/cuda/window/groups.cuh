@@ -71,7 +71,6 @@ class Router {
                                                          : std::min(num_tokens, kFinishWarps) *
                                                                candidate_room(num_experts_) * sizeof(uint64_t))) {}
 
-  // The table is complete after the next barrier.
   BASALT_DEVICE void fill(const GroupTable& table) const {
     find_routes(table.num_routes);
     if (num_tokens_ > 1) return sort(table);
@@ -96,7 +95,7 @@ class Router {
 
  private:
   BASALT_DEVICE int32_t* experts() const { return &at<int32_t>(dynamic_shared() + offset_); }  // Of each route.
-  BASALT_DEVICE static void sync() { NamedBarrier{6, kFinishThreads}.sync(); }
+  BASALT_DEVICE static void sync() { NamedBarrier{2, kFinishThreads}.sync(); }
 
   BASALT_DEVICE void find_routes(int num_routes) const {
     if (logits_ == nullptr) {

@@ -33,7 +33,7 @@ class Page {
     const bool sends = ring_.spread.value() > 1;
     ClusterPlace partials =
         ClusterPlace::here(dynamic_shared() + partials_offset(ring_, own_task) + item.partial * kPartialBytes,
-                           board().received[sends && exists ? round : 0]);
+                           board().summed[sends && exists ? round : 0]);
     if (sends) partials = partials.in_block(task % ring_.spread);
     const int next = index + depth().value();
     const int next_offset = offsetof(Board, sources) + (warp_ * kPageTurns + next) * sizeof(Source);
@@ -65,14 +65,16 @@ class Page {
     __syncwarp();
   }
 
-  // Fills the warp's slots from the first page. While the earlier kernels run, a flood of requests would hold up their
-  // loads and stores, so each waits for one before it.
-  BASALT_DEVICE void fill() const {
+  // Fills the warp's slots from the first page: with the items that need no routes, or with the others, which follow
+  // them. The first are asked for while the earlier kernels run, and a flood of requests would hold up their loads and
+  // stores, so each waits for one before it.
+  BASALT_DEVICE void fill(bool routed) const {
 #pragma unroll 1
     for (int turn = 0, slot = warp_; slot < ring_.num_slots; ++turn, slot += ring_.num_warps) {
       const Source next = source(turn);
-      if (__any_sync(kAllLanes, next.size_bytes == 0)) return;
-      if (slot >= ring_.pace_items && !__any_sync(kAllLanes, board().woken.has_passed(0)))
+      if (__any_sync(kAllLanes, next.size_bytes == 0 || (!routed && next.group >= 0))) return;
+      if (routed && __any_sync(kAllLanes, next.group < 0)) continue;
+      if (!routed && slot >= ring_.pace_items && !__any_sync(kAllLanes, board().woken.has_passed(0)))
         board().landed[slot - ring_.pace_items].wait(0);
       Copy{dynamic_shared() + weights_offset(slot), next.data, next.size_bytes, &board().landed[slot]}.start_together(
           ring_.bulk);

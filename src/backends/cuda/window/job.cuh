@@ -101,8 +101,8 @@ struct Round {
   int num_tasks;
   unsigned offset;
   int bytes_per_task;
-  NamedBarrier ready;
-  Barrier& received;
+  Barrier& summed;
+  int parity;
 
   BASALT_DEVICE int task(int index) const { return first_task + index * spread; }
   // Of row `row` of a task's partial sum number `partial`.
@@ -114,17 +114,12 @@ struct Round {
   // `write(expected)` then has the partial sums.
   template <int kWidth = 1, class Expect, class Write>
   BASALT_DEVICE void for_each(int count, Expect expect, Write write) const {
-    const int first = finishing_thread() / kWidth;
 #pragma unroll 1
-    for (int i = first; i == first || i < count; i += kFinishThreads / kWidth) {
-      const auto expected = expect(min(i, count - 1));
-      if (i == first) {
-        __syncwarp();
-        spread > 1 ? received.wait(0) : ready.sync();
-      }
-      if (i < count) write(expected);
+    for (int i = finishing_thread() / kWidth; i < count; i += kFinishThreads / kWidth) {
+      const auto expected = expect(i);
+      summed.wait(parity);
+      write(expected);
     }
-    __syncwarp();
   }
 };
 

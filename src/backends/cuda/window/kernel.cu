@@ -59,11 +59,7 @@ class Stream {
   // Whether the items depend on routes that are not known until the earlier kernels have ended.
   BASALT_DEVICE bool routes() const { return is(Job::Kind::kGateUp) && launch_.table.num_routes > 0; }
 
-  BASALT_DEVICE static NamedBarrier multipliers() { return {7, kMultiplyThreads}; }
-  BASALT_DEVICE static NamedBarrier everyone(int id) { return {id, kWorkingThreads}; }
-  BASALT_DEVICE static NamedBarrier input_and_groups_ready() { return everyone(1); }
-  BASALT_DEVICE static NamedBarrier partials_ready(int round) { return everyone(2 + (round & 1)); }
-  BASALT_DEVICE static NamedBarrier partials_free(int round) { return everyone(4 + (round & 1)); }
+  BASALT_DEVICE static NamedBarrier multipliers() { return {1, kMultiplyThreads}; }
 
   // Those that this block finishes.
   BASALT_DEVICE int num_own_tasks() const {
@@ -91,14 +87,19 @@ class Stream {
       if (lane_index() * 16 < sizeof(Board::zeros)) at<uint4>(board().zeros + lane_index() * 16) = {};
       if (elect_one()) {
         board().woken.init(1);
-        ring_.square_bytes > 0 ? board().has_squares.init_for_bytes(ring_.square_bytes) : board().has_squares.init(1);
+        ring_.square_bytes > 0 ? board().has_squares.init_for_bytes(ring_.square_bytes)
+                               : board().has_squares.init(kMultiplyThreads);
+        board().has_groups.init(kFinishThreads);
       }
     } else if (threadIdx.x == kMultiplyThreads + kWarpSize && block_.spread() > 1) {
       const int per_round = ring_.tasks_per_round.value();
-      Barrier* barrier = board().received;
+      Barrier* barrier = board().summed;
 #pragma unroll 1
       for (int left = num_own_tasks(); left > 0; left -= per_round, ++barrier)
         barrier->init_for_bytes(min(left, per_round) * ring_.partial_bytes_per_task);
+    } else if (threadIdx.x == kMultiplyThreads + kWarpSize) {
+      for (int i = 0; i < 2; ++i) board().summed[i].init(kMultiplyThreads);
+      for (Barrier& barrier : board().finished) barrier.init(kFinishThreads);
     }
     // GateUp has let this kernel in only after it passed the groups on.
     if (const GroupTable& table = launch_.table; is(Job::Kind::kDown) && table.num_routes > 0) {
@@ -114,18 +115,10 @@ class Stream {
 
   // The finishing warps find the groups, and the first block's pass them on.
   BASALT_DEVICE int route(const GateUp& job) const {
-    // The shared expert alone is known before the routes are, and all blocks help to bring it near.
-    if (finishing_thread() < 2) {
-      const PackedMatrix& matrix = job.matrices[2 * kShared + finishing_thread()].matrix;
-      const int size_bytes = matrix.matrix_bytes();
-      const int share = (size_bytes / gridDim.x | 255) + 1;
-      const int first = blockIdx.x * share;
-      if (first < size_bytes) prefetch_range_to_l2(matrix.data + first, min(share, size_bytes - first));
-    }
     const GroupTable& table = launch_.table;
-    await_earlier_kernels();
     job.router.fill(table);
-    input_and_groups_ready().sync();
+    board().has_groups.arrive();
+    board().has_groups.wait(0);
     if (blockIdx.x == 0) {
       if (finishing_thread() < kWarpSize) {
 #pragma unroll 1
@@ -145,7 +138,7 @@ class Stream {
     const PreparedInput& input = block_.part.input;
     const int stream = block_.part.stream;
     const int spread = block_.spread();
-    const bool announces = opaque(threadIdx.x == kMultiplyThreads - 1 && ring_.square_bytes == 0) != 0;
+    const bool announces = opaque(has_norm(launch_.rows) && ring_.square_bytes == 0) != 0;
     if (is(Job::Kind::kMix)) {
       launch_.job.mixing.prepare(block_, warp);
     } else if (input.num_pieces == 0) {
@@ -166,8 +159,8 @@ class Stream {
     }
     commit_copies();
     await_copies<0>();
-    routes() ? input_and_groups_ready().sync() : multipliers().sync();
     if (announces) board().has_squares.arrive();
+    multipliers().sync();
   }
 
   // Works out entry `index` of the page that starts at `first_turn`, of which `num_turns` are written.
@@ -203,11 +196,12 @@ class Stream {
     write_entry(Page(ring_, threadIdx.x % kMultiplyWarps), 0, threadIdx.x / kMultiplyWarps, ring_.first_turns);
     multipliers().sync();
     const Page page(ring_, warp);
-    if (!routes()) page.fill();
+    page.fill(false);
     acquire_input(warp);
     if (routes()) {
+      board().has_groups.wait(0);
       route_page(page, ring_.first_turns);
-      page.fill();
+      page.fill(true);
     }
 
     const Work* work = board().pages[warp];
@@ -218,8 +212,8 @@ class Stream {
       const int format_and_round = uniform(work->head.format_and_round);
 #pragma unroll 1
       while (round < format_and_round >> 8) {
-        partials_ready(round).arrive();
-        if (++round >= 2) partials_free(round).sync();
+        board().summed[round & 1].arrive();
+        if (++round >= 2) board().finished[round & 1].wait((round >> 1 & 1) ^ 1);
       }
       const int format = format_and_round & 0xFF;
       if (format < Work::kEndOfPage) {
@@ -251,19 +245,22 @@ class Stream {
   }
 
   BASALT_DEVICE void finish_rounds() const {
-    const int num_tasks = routes() ? route(launch_.job.gate_up) : num_own_tasks();
+    int num_tasks = num_own_tasks();
     await_earlier_kernels();
     if (finishing_thread() == 0) board().woken.arrive();
+    if (routes()) num_tasks = route(launch_.job.gate_up);
     with_job([&](const auto& job) {
       const int spread = block_.spread();
       const int per_round = ring_.tasks_per_round.value();
 #pragma unroll 1
       for (int index = 0; index * per_round < num_tasks; ++index) {
         const int first = index * per_round;
+        Barrier& summed = board().summed[spread > 1 ? index : index & 1];
+        const int parity = spread > 1 ? 0 : index >> 1 & 1;
         job.finish(block_, {first * spread + block_.rank(), spread, min(per_round, num_tasks - first),
-                            partials_offset(ring_, first), ring_.partial_bytes_per_task, partials_ready(index),
-                            board().received[spread > 1 ? index : 0]});
-        if (first + per_round < num_tasks && spread == 1) partials_free(index).arrive();
+                            partials_offset(ring_, first), ring_.partial_bytes_per_task, summed, parity});
+        summed.wait(parity);  // Threads without an output keep in step too.
+        if (spread == 1) board().finished[index & 1].arrive();
       }
     });
     if (ring_.square_bytes > 0) board().has_squares.wait(0);  // A block must outlast what is sent to it.

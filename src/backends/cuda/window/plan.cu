@@ -113,7 +113,9 @@ RingPlan BlockPlan::ring(const Load& load) {
   plan.offset = take(plan.num_slots * item_bytes_);
 
   const int share = std::min(device.num_multiprocessors() * 1024 / load.num_blocks, 2048);
-  plan.pace_items = std::max(tuning.prefetch_kib * share / item_bytes_, 2);
+  // A load that overflows the ring is bound by memory, and gains more from a head start than the kernel ahead loses.
+  const int pace_kib = tuning.prefetch_kib * (plan.num_slots * item_bytes_ < wanted ? 3 : 2) / 2;
+  plan.pace_items = std::max(ceil_div(pace_kib * share, item_bytes_), 2);
   return plan;
 }
 
