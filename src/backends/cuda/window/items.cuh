@@ -76,8 +76,7 @@ class Page {
       if (routed && __any_sync(kAllLanes, next.group < 0)) continue;
       if (!routed && slot >= ring_.pace_items && !__any_sync(kAllLanes, board().woken.has_passed(0)))
         board().landed[slot - ring_.pace_items].wait(0);
-      Copy{dynamic_shared() + weights_offset(slot), next.data, next.size_bytes, &board().landed[slot]}.start_together(
-          ring_.bulk);
+      copy_once(dynamic_shared() + weights_offset(slot), next.data, next.size_bytes, board().landed[slot], ring_.bulk);
     }
   }
 
@@ -141,7 +140,7 @@ BASALT_DEVICE void multiply(const Work& work, uint4 head, const RingPlan& ring, 
   const Source next = at<Source>(dynamic_shared() + fields.next);
   __syncwarp();
   if (__any_sync(kAllLanes, next.size_bytes > 0))
-    Copy{dynamic_shared() + work.operands.weights, next.data, next.size_bytes, &landed}.start_together(ring.bulk);
+    copy_once(dynamic_shared() + work.operands.weights, next.data, next.size_bytes, landed, ring.bulk);
 }
 
 }  // namespace basalt::cuda::window
