@@ -25,7 +25,7 @@ constexpr int kShortContext = 2048;
 constexpr int kHeadsAtOnce = kThreads / kHeadLanes;
 static_assert(kThreads == kKeepThreads);
 
-// Copies from this block's shared memory to block `rank`'s, and counts the bytes at the same barrier there.
+// Copies from this block's shared memory to another block's, and counts the bytes at the same barrier there.
 BASALT_DEVICE void send(int rank, void* to, const void* from, int size_bytes, Barrier& done) {
 #if __CUDA_ARCH__ >= 900
   asm volatile(
@@ -64,7 +64,7 @@ class Block {
     const int split = blockIdx.z - 1;
     const int num_splits = job_.num_splits(visible_.count);
     if (split >= num_splits) return;
-    if (threadIdx.x == 0) shared_.received.init_for_bytes(kCluster * message_bytes());
+    if (threadIdx.x == 0) shared_.received.init_for_bytes((kCluster - 1) * message_bytes());
     if (visible_.blocks != nullptr) await_earlier_kernels();
     const int begin = (split * job_.cluster + blockIdx.x) * kTile;
     const int last = begin + max(visible_.count - 1 - begin, 0) / stride() * stride();
@@ -248,7 +248,7 @@ class Block {
     fence_bulk_copies();
     await_cluster();
     __syncthreads();
-    if (lane_index() == 0)
+    if (lane_index() == 0 && warp_index() != blockIdx.x)
       send(warp_index(), &shared_.inbox[blockIdx.x], &shared_.outbox[warp_index()], message_bytes(), shared_.received);
     shared_.received.wait(0);
     arrive_in_cluster();
@@ -256,8 +256,9 @@ class Block {
     const size_t head = result_.head;
     const bool joins = has_row(result_.row);
     Gathered all = join(kCluster, [&](int rank) -> Gathered {
-      const float2 total = shared_.inbox[rank].totals[row];
-      return {shared_.inbox[rank].sums[row][(result_.quad ^ row) % (kOwnColumns / 4)], total.x, total.y};
+      const auto& message = rank == blockIdx.x ? shared_.outbox[rank] : shared_.inbox[rank];
+      const float2 total = message.totals[row];
+      return {message.sums[row][(result_.quad ^ row) % (kOwnColumns / 4)], total.x, total.y};
     });
 
     if (__builtin_expect(num_splits > 1, 0)) {
