@@ -1,5 +1,6 @@
 // The public kernels: each call validates its arguments, and puts them to a Queue as the operations of src/ops.
 
+#include <atomic>
 #include <deque>
 #include <utility>
 
@@ -95,7 +96,9 @@ class Gpu::Launcher {
   void run(const Call& call, Memory scratch, Stream stream) const {
     validate_memory("the scratch memory", scratch, scratch_bytes(call));
     cuda::Queue launches = queue(stream, scratch.data);
+    launches.follow(last_half_);
     call.enqueue(launches);
+    last_half_ = launches.last_half();
   }
 
  private:
@@ -108,6 +111,8 @@ class Gpu::Launcher {
 
   int index_ = current_gpu();
   cuda::Device device_{false};
+  // It lets one call stage its weights beside the last. Calls from several threads can spoil only that.
+  mutable std::atomic<cuda::Half> last_half_ = cuda::Half::kNeither;
 };
 
 size_t file_bytes(const Shape& shape) {

@@ -36,6 +36,9 @@ class Queue {
 
   // The kind of block that fits beside those of the last launch.
   Half next_half() const { return last_half_ == Half::kMemory ? Half::kRegisters : Half::kMemory; }
+  // For a queue that carries on where another has left off.
+  Half last_half() const { return last_half_; }
+  void follow(Half last_half) { last_half_ = last_half; }
 
   // Valid until `release_scratch`, with any contents.
   template <class T>

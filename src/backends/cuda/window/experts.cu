@@ -1,6 +1,7 @@
 // The expert layer for a window: the launches of gate_up.cuh and down.cuh, on as many tokens at a time as fit.
 
 #include "backends/cuda/window/kernel.cuh"
+#include "basalt/error.h"
 
 namespace basalt::cuda::window {
 namespace {
@@ -32,6 +33,7 @@ void launch_gate_up(Queue& queue, int num_tokens, const ExpertLayer& layer, cons
   Part part{.input = plan_input(queue, layer.input, num_tokens, matrices)};
   const int num_blocks = std::min(queue.device().num_multiprocessors(), kMaxBlocks);
   const int num_items = GateUp::kTiles * part.input.num_segments;
+  if (num_items * kPartialBytes > UINT16_MAX) throw Error("a matrix is too wide for this GPU's shared memory");
   GateUp job{.shared = SharedGroups::of(layer, num_tokens),
              .units = {Divisor(2 * layer.experts.down.num_steps()), Divisor(2 * layer.shared.down.num_steps())},
              .items_per_tile = Divisor(part.input.num_segments),
