@@ -23,7 +23,7 @@ std::vector<Knob> knobs_of(Tuning& tuning) {
       {"shared_skew_kib", Phase::kDecode, {0, 4, 40}, &tuning.shared_skew_kib},
       {"fused_input_size", Phase::kDecode, {0, 8192, 32768}, &tuning.fused_input_size},
       {"spread", Phase::kDecode, {0, 1, 2, 5}, &tuning.spread},
-      {"prefetch_kib", Phase::kDecode, {8, 14, 128}, &tuning.prefetch_kib},
+      {"prefetch_kib", Phase::kDecode, {11, 24, 128}, &tuning.prefetch_kib},
       {"routed_kib", Phase::kDecode, {24, 36, 128}, &tuning.routed_kib},
       {"prompt_tokens", Phase::kPrompt, {0, 32, 128, 256}, &tuning.prompt_tokens},
       {"prompt_warps", Phase::kPrompt, {0, 16, 8}, &tuning.prompt_warps},

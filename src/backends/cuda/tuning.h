@@ -7,7 +7,7 @@ namespace basalt::cuda {
 struct Tuning {
   // Windows.
   int shared_skew_kib = 4;       // What every other kernel gets beyond half of the shared memory.
-  int prefetch_kib = 14;         // What a multiprocessor has in flight while it first fills its ring.
+  int prefetch_kib = 11;         // What a multiprocessor has in flight while it first fills its ring.
   int routed_kib = 36;           // What it has in flight of experts, which it cannot fetch early.
   int spread = 0;                // The blocks that share the columns of a tile.
   int fused_input_size = 32768;  // Up to so many values, each block prepares the input itself, saving a kernel.
