@@ -96,12 +96,7 @@ class Decoder::Run {
   Lookup::Drafts predict(int room) const {
     std::vector<int32_t> tokens = drafting_.predict(sequence_.tokens());
     tokens.resize(std::min<size_t>(tokens.size(), room));
-    for (const int32_t token : tokens) {
-      if (token < 0 || token >= decoder_.geometry_.vocabulary_size) {
-        fail("the predicted token id {} is outside the model's vocabulary of {}", token,
-             decoder_.geometry_.vocabulary_size);
-      }
-    }
+    check_tokens(tokens, decoder_.geometry_.vocabulary_size, "predicted token");
     return {std::move(tokens), {}};
   }
 
@@ -166,6 +161,14 @@ FinishReason Decoder::write_reply(const GenerateOptions& options, ReplyWriter& w
 void check_drafting(const Drafting& drafting) {
   if (drafting.max_drafts < 0 || drafting.max_drafts > Drafting::kMaxDrafts) {
     fail("the number of drafts is {}, but must be 0 to {}", drafting.max_drafts, Drafting::kMaxDrafts);
+  }
+}
+
+void check_tokens(std::span<const int32_t> tokens, int vocabulary_size, std::string_view noun) {
+  for (const int32_t token : tokens) {
+    if (token < 0 || token >= vocabulary_size) {
+      fail("the {} id {} is outside the model's vocabulary of {}", noun, token, vocabulary_size);
+    }
   }
 }
 

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <optional>
+#include <span>
+#include <string_view>
 #include <vector>
 
 #include "engine/draft_policy.h"
@@ -34,6 +36,9 @@ class Decoder {
 
 // Throws, naming the setting that is out of range.
 void check_drafting(const Drafting& drafting);
+
+// Throws for the first that is outside the vocabulary, calling it by `noun`.
+void check_tokens(std::span<const int32_t> tokens, int vocabulary_size, std::string_view noun);
 
 // For Sample::kNotFinite.
 [[noreturn]] void fail_on_logits(size_t position);

@@ -8,6 +8,7 @@
 #include "base/fail.h"
 #include "base/timing.h"
 #include "engine/decoder.h"
+#include "engine/make_backend.h"
 #include "engine/memory_plan.h"
 #include "engine/model_parts.h"
 #include "engine/sampling.h"
@@ -34,9 +35,7 @@ void notify(const LoadOptions& options, std::string_view line) {
 }
 
 Placement place_on(Device device, const model::Checkpoint& checkpoint, const LoadOptions& options) {
-  std::unique_ptr<Backend> backend = device == Device::kCuda  ? make_cuda_backend()
-                                     : device == Device::kCpu ? make_cpu_backend(options.num_threads)
-                                                              : make_reference_backend();
+  std::unique_ptr<Backend> backend = make_backend(device, options.num_threads);
   const SequenceLimits wanted{options.context, device == Device::kCuda ? kGpuChunk : kCpuChunk, options.cache_type};
   std::unique_ptr<const model::Checkpoint> trimmed;
   std::string draft_shortage;
@@ -116,12 +115,7 @@ struct Engine::Parts {
     if (std::ssize(tokens) > placement.limits.context) {
       fail("the prompt has {} tokens, but the context holds {}", tokens.size(), placement.limits.context);
     }
-    const int vocabulary_size = model.info().vocabulary_size;
-    for (const int32_t token : tokens) {
-      if (token < 0 || token >= vocabulary_size) {
-        fail("the token id {} is outside the model's vocabulary of {}", token, vocabulary_size);
-      }
-    }
+    check_tokens(tokens, model.info().vocabulary_size, "token");
   }
 
   // The part of `tokens` that comes next, up to `count` of them.

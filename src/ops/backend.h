@@ -47,7 +47,7 @@ class Backend {
   enum class Use : uint8_t {
     kProduct,       // Any operation.
     kMapped,        // Experts, which the back end reads from their source if it can, to save memory.
-    kRoomyProduct,  // The same, and the back end may spend memory on speed.
+    kRoomyProduct,  // Any operation, and the back end may spend memory on speed.
     kLookup,        // Embed alone.
   };
 

@@ -8,6 +8,7 @@
 #include "backends/backends.h"
 #include "backends/host/host_backend.h"
 #include "base/fail.h"
+#include "engine/loaded_model.h"
 #include "engine/memory_plan.h"
 #include "engine/support.h"
 #include "gguf/writer.h"
@@ -118,15 +119,10 @@ TEST(Files, MergedExpertsGiveTheSameLogitsFromTheMappedFile) {
   const auto backend = make_cpu_backend(2);
   const Tokens tokens = golden_tokens("qwen35moe", 8);
   const auto logits = [&](Backend::Use experts) {
-    const model::LoadedWeights weights(checkpoint, *backend, {}, experts);
-    model::Allocator allocator(*backend);
-    model::PagePool pool(checkpoint.geometry(), 256, Type::kF16, *backend, allocator);
-    Sequence sequence(checkpoint, weights.weights(), *backend, pool, {256, 256});
-    std::vector<float> rows(tokens.size() * checkpoint.geometry().vocabulary_size);
+    LoadedModel loaded(checkpoint, make_cpu_backend(2), 256, experts);
+    Sequence& sequence = loaded.add({256, 256});
     sequence.read(tokens, Phase::kDecode);
-    sequence.compute_logits(0, static_cast<int>(tokens.size()));
-    sequence.copy_logits(rows);
-    return rows;
+    return loaded.logits(sequence, static_cast<int>(tokens.size()));
   };
   EXPECT_EQ(logits(Backend::Use::kMapped), logits(Backend::Use::kProduct));
   EXPECT_LT(model::LoadedWeights::size_bytes(checkpoint, *backend, Backend::Use::kMapped),

@@ -2,12 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <deque>
 
-#include "backends/backends.h"
-#include "engine/sequence.h"
+#include "engine/loaded_model.h"
 #include "engine/support.h"
-#include "model/loader.h"
 #include "model/synth.h"
 
 namespace basalt::test {
@@ -22,60 +19,29 @@ Tokens random_tokens(size_t count, int vocabulary_size, uint64_t seed = 0) {
   return tokens;
 }
 
-// A model on one device, with a pool for the sequences that are added.
-class SharedPool {
- public:
-  SharedPool(const model::Checkpoint& checkpoint, Device device, int num_positions)
-      : checkpoint_(checkpoint),
-        backend_(device == Device::kCuda ? make_cuda_backend() : make_cpu_backend(0)),
-        weights_(checkpoint, *backend_, {}),
-        allocator_(*backend_),
-        pool_(checkpoint.geometry(), num_positions, Type::kF16, *backend_, allocator_) {}
-
-  Sequence& add(SequenceLimits limits) {
-    return sequences_.emplace_back(checkpoint_, weights_.weights(), *backend_, pool_, limits);
+// Reads the texts side by side, a chunk of each in turn, and gives the logits of each one's ending: a short chunk and
+// then a window.
+std::vector<Logits> read_together(LoadedModel& pool, std::span<const Tokens> texts, int chunk) {
+  constexpr int kEnding = 16;
+  const int length = static_cast<int>(texts.front().size());
+  std::vector<Sequence*> sequences(texts.size());
+  for (Sequence*& sequence : sequences) sequence = &pool.add({length, chunk});
+  const auto read = [&](size_t i, int end, Phase phase) {
+    sequences[i]->read(std::span(texts[i]).first(end).subspan(sequences[i]->size()), phase);
+  };
+  for (int first = 0; first < length - 2 * kEnding; first += chunk) {
+    for (size_t i = 0; i < texts.size(); ++i) read(i, std::min(first + chunk, length - 2 * kEnding), Phase::kPrompt);
   }
-
-  // Of the first tokens that were read last.
-  Logits logits(Sequence& sequence, int num_tokens) const {
-    Logits rows(static_cast<size_t>(num_tokens) * checkpoint_.geometry().vocabulary_size);
-    sequence.compute_logits(0, num_tokens);
-    sequence.copy_logits(rows);
-    return rows;
+  std::vector<Logits> endings(texts.size());
+  for (size_t i = 0; i < texts.size(); ++i) {
+    read(i, length - kEnding, Phase::kPrompt);
+    endings[i] = pool.logits(*sequences[i], kEnding);
+    read(i, length, Phase::kDecode);
+    std::ranges::copy(pool.logits(*sequences[i], kEnding), std::back_inserter(endings[i]));
   }
-
-  // Reads the texts side by side, a chunk of each in turn, and gives the logits of each one's ending: a short chunk
-  // and then a window.
-  std::vector<Logits> read_together(std::span<const Tokens> texts, int chunk) {
-    constexpr int kEnding = 16;
-    const int length = static_cast<int>(texts.front().size());
-    for (size_t i = 0; i < texts.size(); ++i) add({length, chunk});
-    const auto read = [&](size_t i, int end, Phase phase) {
-      Sequence& sequence = sequences_[i];
-      sequence.read(std::span(texts[i]).first(end).subspan(sequence.size()), phase);
-    };
-    for (int first = 0; first < length - 2 * kEnding; first += chunk) {
-      for (size_t i = 0; i < texts.size(); ++i) read(i, std::min(first + chunk, length - 2 * kEnding), Phase::kPrompt);
-    }
-    std::vector<Logits> endings(texts.size());
-    for (size_t i = 0; i < texts.size(); ++i) {
-      read(i, length - kEnding, Phase::kPrompt);
-      endings[i] = logits(sequences_[i], kEnding);
-      read(i, length, Phase::kDecode);
-      std::ranges::copy(logits(sequences_[i], kEnding), std::back_inserter(endings[i]));
-    }
-    sequences_.clear();
-    return endings;
-  }
-
- private:
-  const model::Checkpoint& checkpoint_;
-  std::unique_ptr<Backend> backend_;
-  model::LoadedWeights weights_;
-  model::Allocator allocator_;
-  model::PagePool pool_;
-  std::deque<Sequence> sequences_;
-};
+  pool.remove_sequences();
+  return endings;
+}
 
 using LongContext = DeviceTest;
 
@@ -146,7 +112,7 @@ TEST_P(LongContext, NaNStaysInItsSequence) {
     const auto start = std::span(text).first(100);
 
     const auto run = [&](int32_t first_token) {
-      SharedPool pool(checkpoint, GetParam(), 3 * kPageSize);
+      LoadedModel pool(checkpoint, make_backend(GetParam(), 0), 3 * kPageSize);
       Sequence& first = pool.add({kLength, kLength});
       Sequence& second = pool.add({kLength, kLength});
       Tokens first_text = text;
@@ -182,10 +148,10 @@ TEST_P(LongContext, SequencesShareAPoolUntilItIsFull) {
   const model::Checkpoint checkpoint(gguf::Model::open(golden_path("qwen4exp")));
   const int vocabulary_size = checkpoint.geometry().vocabulary_size;
   std::vector<Tokens> texts = {random_tokens(kLength, vocabulary_size, 1), random_tokens(kLength, vocabulary_size, 2)};
-  SharedPool pool(checkpoint, GetParam(), 2 * kLength);
-  EXPECT_TRUE(pool.read_together(texts, 100).back() == pool.read_together({&texts.back(), 1}, 100).front());
+  LoadedModel pool(checkpoint, make_backend(GetParam(), 0), 2 * kLength);
+  EXPECT_TRUE(read_together(pool, texts, 100).back() == read_together(pool, {&texts.back(), 1}, 100).front());
   texts.push_back(texts.front());
-  EXPECT_THAT(error_of([&] { pool.read_together(texts, 100); }), HasSubstr("is full"));
+  EXPECT_THAT(error_of([&] { read_together(pool, texts, 100); }), HasSubstr("is full"));
 }
 
 INSTANTIATE_TEST_SUITE_P(Devices, LongContext, testing::Values(Device::kCpu, Device::kCuda), DeviceTest::device_name);
@@ -199,8 +165,12 @@ class AgainstTheCpu : public DeviceTest {
     std::vector<Tokens> texts(num_texts);
     for (int i = 0; i < num_texts; ++i) texts[i] = random_tokens(length, vocabulary_size, i);
     const int num_positions = num_texts * round_up(length, kPageSize);
-    const auto got = SharedPool(checkpoint, GetParam(), num_positions).read_together(texts, 8192);
-    const auto expected = SharedPool(checkpoint, Device::kCpu, num_positions).read_together(texts, 2048);
+    const auto read_on = [&](Device device, int chunk) {
+      LoadedModel pool(checkpoint, make_backend(device, 0), num_positions);
+      return read_together(pool, texts, chunk);
+    };
+    const auto got = read_on(GetParam(), 8192);
+    const auto expected = read_on(Device::kCpu, 2048);
     for (int i = 0; i < num_texts; ++i) {
       const size_t half = got[i].size() / 2;
       expect_close(std::span(got[i]).first(half), std::span(expected[i]).first(half), vocabulary_size);

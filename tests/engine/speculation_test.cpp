@@ -4,13 +4,11 @@
 #include <filesystem>
 #include <numeric>
 
-#include "backends/backends.h"
 #include "base/fail.h"
-#include "engine/sequence.h"
+#include "engine/loaded_model.h"
 #include "engine/support.h"
 #include "gguf/writer.h"
 #include "model/draft_file.h"
-#include "model/loader.h"
 #include "model/synth.h"
 
 namespace basalt::test {
@@ -178,13 +176,8 @@ class Drafter {
   Drafter(const std::string& architecture, Device device)
       : checkpoint_(model::join_draft_file(gguf::Model::open(golden_path(architecture)),
                                            gguf::Model::open(draft_path(architecture)))),
-        backend_(device == Device::kCuda  ? make_cuda_backend()
-                 : device == Device::kCpu ? make_cpu_backend(2)
-                                          : make_reference_backend()),
-        weights_(checkpoint_, *backend_, {}),
-        allocator_(*backend_),
-        pool_(checkpoint_.geometry(), kLimits.context, kLimits.cache_type, *backend_, allocator_),
-        sequence_(checkpoint_, weights_.weights(), *backend_, pool_, kLimits) {}
+        loaded_(checkpoint_, make_backend(device, 2), kLimits.context),
+        sequence_(loaded_.add(kLimits)) {}
 
   Sequence& start(std::span<const int32_t> prompt) {
     sequence_.clear();
@@ -207,11 +200,8 @@ class Drafter {
   static constexpr SequenceLimits kLimits{256, 256};
 
   model::Checkpoint checkpoint_;
-  std::unique_ptr<Backend> backend_;
-  model::LoadedWeights weights_;
-  model::Allocator allocator_;
-  model::PagePool pool_;
-  Sequence sequence_;
+  LoadedModel loaded_;
+  Sequence& sequence_;
 };
 
 using DraftLayer = DeviceTest;
